@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help demo test test-slow test-slurm bench lint format
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@ .venv/installed
+
+demo: .venv/installed ## Compare ER with ER-CBA on digits, over three seeds
+	$(BIN)/python -m cba_lightning -m method=er,er_cba data=digits seed=0,1,2 \
+		wandb.mode=offline out=runs/demo
+	$(BIN)/python -m cba_lightning.report runs/demo
+
+test: .venv/installed-dev ## Run the quick tests
+	$(BIN)/python -m pytest -m 'not slow and not slurm'
+
+test-slow: .venv/installed-dev ## Run the tests with real processes, wheels and datasets
+	$(BIN)/python -m pytest -m slow
+
+test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, slurm-wlm and munge)
+	unshare --net --uts sh -c 'ip link set lo up && hostname localhost && $(BIN)/python -m pytest -m slurm'
+
+bench: .venv/installed ## Time a training step beside two plain PyTorch loops
+	$(BIN)/python -m experiments.benchmarks.step
+
+lint: .venv/installed-dev ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/installed-dev ## Format the code and sort its imports
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .

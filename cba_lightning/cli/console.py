@@ -1,0 +1,25 @@
+"""How every command reports: messages on stderr, and a refusal without a traceback."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cba_lightning.errors import UserError
+
+
+def show_messages() -> None:
+    logger = logging.getLogger("cba_lightning")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+@contextmanager
+def refusals_exit() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

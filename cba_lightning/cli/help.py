@@ -1,0 +1,41 @@
+"""`--help`, made from the config files and the schemas, so that it cannot go stale."""
+
+import textwrap
+from dataclasses import MISSING
+
+from cba_lightning.config.store import GROUPS, described_settings, options
+
+_USAGE = """\
+Online continual learning with the Continual Bias Adaptor.
+
+  python -m cba_lightning method=der_cba data=cifar100 buffer=5000
+  python -m cba_lightning -m method=er,er_cba data=digits seed='range(5)'
+  python -m cba_lightning.report runs
+  python -m cba_lightning.predict RUN IMAGES...
+
+Flags:
+  -m                 sweep every combination of the values given, or an experiment's grid
+  --dry-run          list the jobs, and which of them are done
+  --prepare          download and cache the jobs' data, and train nothing
+  --config-dir DIR   add your own methods, backbones and experiments
+  --cfg job          print the settings, with those of the method, backbone and optimizer
+  --hydra-help       Hydra's other flags
+"""
+
+
+def help_text() -> str:
+    lines = [_USAGE, "Choices:"]
+    for group in GROUPS:
+        lines += textwrap.wrap(
+            ", ".join(options(group)),
+            width=100,
+            initial_indent=f"  {group:<19}",
+            subsequent_indent=" " * 21,
+        )
+    lines += ["", "Settings, with their defaults. A dataset may bring its own."]
+    for key, field in described_settings():
+        if key not in ("data.name", "grids"):
+            default = [] if field.default is MISSING else field.default
+            shown = "null" if default is None else str(default).lower()
+            lines.append(f"  {f'{key}={shown}':<29}{field.metadata['about']}")
+    return "\n".join(lines)

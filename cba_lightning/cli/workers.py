@@ -1,0 +1,94 @@
+"""One job of a sweep, in whichever process the launcher chose, and how such processes share."""
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+from filelock import BaseFileLock, FileLock, Timeout
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from cba_lightning.cli.console import show_messages
+from cba_lightning.config.composition import use_config_dir
+from cba_lightning.errors import UserError
+from cba_lightning.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_SAVE = 60
+
+
+def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> str | None:
+    """Train one run. Return why it failed, as text, since not every exception can be pickled."""
+    import torch
+
+    from cba_lightning.runner import run
+
+    show_messages()
+    if config_dir:
+        use_config_dir(config_dir)
+    if shares_machine and config.device in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+        seat, _ = take_seat(Path(HydraConfig.get().sweep.dir))
+        config.device = f"cuda:{seat % gpus}"
+    try:
+        log.info("%s\n", run(config).summary())
+    except UserError as error:
+        log.error("Error: %s", error)
+        return str(error)
+    except Exception as error:
+        log.exception("The job failed.")
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def count_workers() -> int:
+    """Two jobs for each GPU, which one job leaves half idle; else one for every four cores."""
+    import torch
+    from joblib import cpu_count
+
+    return 2 * torch.cuda.device_count() or max(2, cpu_count() // 4)
+
+
+@cache
+def take_seat(sweep_dir: Path) -> tuple[int, BaseFileLock]:
+    """The lowest number that no other worker has. The cache keeps its lock for the process's life.
+
+    Job numbers would not do: jobs differ in length, so they would soon crowd onto one GPU.
+    """
+    for seat in itertools.count():
+        lock = FileLock(sweep_dir / f"seat-{seat}.lock", blocking=False)
+        with contextlib.suppress(Timeout):
+            lock.acquire()
+            return seat, lock
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def stopping_workers(folders: Sequence[RunFolder]) -> Iterator[None]:
+    """On a signal, let the worker processes save before the launcher kills them."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        running = [folder for folder in folders if folder.busy]
+        workers = multiprocessing.active_children()
+        for worker in workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGTERM)  # type: ignore[arg-type]
+        deadline = time.monotonic() + SECONDS_TO_SAVE
+        while workers and time.monotonic() < deadline and any(folder.busy for folder in running):
+            time.sleep(0.1)
+        raise SystemExit(128 + number)
+
+    earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Settings: their schemas, their composition by Hydra, and their checks. Imports no torch."""

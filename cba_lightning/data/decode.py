@@ -1,0 +1,104 @@
+"""Image files to square uint8 pixels, as a viewer would show them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from tqdm import tqdm
+
+from cba_lightning.errors import UserError
+
+# Half as much again as the largest phone cameras take.
+MAX_PIXELS = 300_000_000
+# Images in flight. It bounds memory, however many files there are.
+_WINDOW = 256
+
+Opener = Callable[[str], str | IO[bytes]]
+
+
+class TooLargeError(ValueError):
+    pass
+
+
+def square_pixels(image: Image.Image, side: int) -> np.ndarray:
+    """(3, side, side): upright, on white, scaled by the shorter side and cropped at the centre."""
+    if image.width * image.height > MAX_PIXELS:
+        raise TooLargeError
+    # A JPEG then decodes at a fraction of its size. Twice the target keeps the resize smooth.
+    image.draft(None, (2 * side, 2 * side))
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no agreed range")
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to 255.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return np.array(ImageOps.fit(image.convert("RGB"), (side, side))).transpose(2, 0, 1)
+
+
+def decode_files(
+    names: Sequence[str], side: int, opener: Opener = str, title: str = "Decoding"
+) -> Iterator[np.ndarray | Exception]:
+    """Each file's pixels, in order, or why it has none."""
+
+    def decode(name: str) -> np.ndarray | Exception:
+        try:
+            with Image.open(opener(name)) as image:
+                return square_pixels(image, side)
+        except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
+            return error.with_traceback(None)
+
+    # Pillow's own limit would refuse real photographs. `square_pixels` applies ours.
+    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with (
+            ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
+            tqdm(desc=title, total=len(names), unit="image", leave=False, mininterval=1) as bar,
+        ):
+            for start in range(0, len(names), _WINDOW):
+                for pixels in pool.map(decode, names[start : start + _WINDOW]):
+                    bar.update()
+                    yield pixels
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, TooLargeError):
+        return f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    if isinstance(error, UnidentifiedImageError):
+        return "empty, or in a format that Pillow does not read"
+    return getattr(error, "strerror", None) or str(error)
+
+
+class FileSplits:
+    """Decodes labelled files split by split, and names every unreadable one after the last."""
+
+    def __init__(self, side: int, skip_unreadable: bool, opener: Opener = str) -> None:
+        self.side, self.skip_unreadable, self.opener = side, skip_unreadable, opener
+        self.unreadable: list[str] = []
+
+    def images(
+        self, files: Sequence[tuple[str, int]], title: str, last: bool
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        decoded = decode_files([name for name, _ in files], self.side, self.opener, title)
+        for (name, label), pixels in zip(files, decoded, strict=True):
+            if isinstance(pixels, np.ndarray):
+                yield pixels, label
+                continue
+            self.unreadable.append(f"{name} ({describe(pixels)})")
+            if isinstance(pixels, TooLargeError):
+                self._refuse_unreadable()
+        if last:
+            self._refuse_unreadable()
+
+    def _refuse_unreadable(self) -> None:
+        if self.unreadable and not self.skip_unreadable:
+            raise UserError(
+                f"Cannot read {'; '.join(self.unreadable)}.\n"
+                "Replace or remove each of these, or set data.skip_unreadable=true."
+            )

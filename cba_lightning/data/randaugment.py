@@ -1,0 +1,65 @@
+"""RandAugment (Cubuk et al., 2020) with torchvision's operations and strengths.
+
+torchvision draws one operation for a whole batch. Here each image draws its own, and the images
+that drew alike are transformed together.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as F
+
+from cba_lightning.hardware import to_device
+
+Operation = Callable[[Tensor], Tensor]
+LEVELS = 30
+
+
+@cache
+def operations(magnitude: int, side: int) -> list[tuple[Operation, Operation]]:
+    """The 14 operations, each with either sign. An unsigned one is listed twice."""
+
+    def strength(weakest: float, strongest: float) -> float:
+        return float(torch.linspace(weakest, strongest, LEVELS + 1)[magnitude])
+
+    shear, angle = math.degrees(math.atan(strength(0, 0.3))), strength(0, 30)
+    shift, change = int(strength(0, 150 / 331 * side)), strength(0, 0.9)
+
+    def affine(translate: list[int], shear: list[float], **centre: list[int]) -> Operation:
+        return partial(F.affine, angle=0.0, translate=translate, scale=1.0, shear=shear, **centre)
+
+    signed: list[Callable[[int], Operation]] = [
+        lambda sign: affine([0, 0], [sign * shear, 0.0], center=[0, 0]),
+        lambda sign: affine([0, 0], [0.0, sign * shear], center=[0, 0]),
+        lambda sign: affine([sign * shift, 0], [0.0, 0.0]),
+        lambda sign: affine([0, sign * shift], [0.0, 0.0]),
+        lambda sign: partial(F.rotate, angle=sign * angle),
+        lambda sign: partial(F.adjust_brightness, brightness_factor=1 + sign * change),
+        lambda sign: partial(F.adjust_saturation, saturation_factor=1 + sign * change),
+        lambda sign: partial(F.adjust_contrast, contrast_factor=1 + sign * change),
+        lambda sign: partial(F.adjust_sharpness, sharpness_factor=1 + sign * change),
+    ]
+    unsigned: list[Operation] = [
+        lambda images: images,
+        partial(F.posterize, bits=round(strength(8, 4))),
+        partial(F.solarize, threshold=255 * strength(1, 0)),
+        F.autocontrast,
+        F.equalize,
+    ]
+    return [(make(1), make(-1)) for make in signed] + [(same, same) for same in unsigned]
+
+
+def rand_augment(images: Tensor, magnitude: int, rng: np.random.Generator) -> Tensor:
+    """Apply one random operation to each of the uint8 images (B, 3, H, H)."""
+    table = [one for pair in operations(magnitude, images.shape[-1]) for one in pair]
+    drawn = rng.integers(len(table), size=len(images))
+    result = torch.empty_like(images)
+    for operation in dict.fromkeys(table[index] for index in drawn):
+        members = np.flatnonzero([table[index] is operation for index in drawn])
+        index = to_device(members, images.device)
+        result[index] = operation(images[index].contiguous())
+    return result

@@ -1,0 +1,40 @@
+"""Failures that a user can mend. The command line shows them in a line, without a traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A bad setting or input. The message names it and the way out."""
+
+
+class NotDownloadedError(UserError):
+    """The data would have to be downloaded, which the caller ruled out."""
+
+
+class DivergedError(UserError):
+    """Training produced NaN or infinity."""
+
+    def __init__(self, what: str, task: int, step: int) -> None:
+        super().__init__(what, task, step)
+
+    def __str__(self) -> str:
+        what, task, step = self.args
+        return (
+            f"{what} is not finite in task {task + 1}, at step {step + 1} of the stream. "
+            "Try a lower optimizer.lr."
+        )
+
+
+def suggest(given: str, options: Iterable[str]) -> str:
+    """Point to the option that `given` was probably meant to be, or else list the options."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.casefold())
+
+    by_letters = {letters(option): option for option in options}
+    if close := difflib.get_close_matches(letters(given), by_letters, n=1):
+        return f"Did you mean {by_letters[close[0]]}?"
+    names = list(by_letters.values())
+    return f"Choose from {', '.join(names[:25])}{', ...' if len(names) > 25 else '.'}"

@@ -1,0 +1,1 @@
+"""Scoring a run: metrics, readouts, and the callback that applies them."""

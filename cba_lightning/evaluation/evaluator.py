@@ -1,0 +1,134 @@
+"""The callback that scores a run as it goes. It works on copies, so it cannot change training."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.stream import StreamBatch
+from cba_lightning.data.tasks import Task, rank_within_class
+from cba_lightning.errors import DivergedError
+from cba_lightning.evaluation.metrics import TaskAccuracy
+from cba_lightning.evaluation.readouts import Readouts
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.result import Matrix
+
+OWN = "own"  # The method's own prediction, beside the readouts' names.
+
+
+class Evaluator(Callback):
+    """Adds a row to each matrix at a task's end, and an anytime point every `every` steps.
+
+    `predict` names the prediction that the task-incremental matrix and the diagnostics describe.
+    """
+
+    def __init__(
+        self,
+        test: ImageSet,
+        tasks: Sequence[Task],
+        *,
+        every: int = 0,
+        samples: int = 0,
+        batch_size: int = 100,
+        readouts: Readouts | None = None,
+        predict: str = OWN,
+    ) -> None:
+        self.test, self.tasks = test, tasks
+        self.every, self.batch_size = every, batch_size
+        self.readouts, self.predict = readouts, predict
+        self.sample = test
+        if 0 < samples < len(test):
+            per_class = max(1, samples // tasks[-1].classes.stop)
+            self.sample = test[rank_within_class(test.labels, "anytime sample") < per_class]
+
+        self.matrices: dict[str, Matrix] = {}
+        self.task_il_matrix: Matrix = []
+        self.old_as_new: list[float | None] = []
+        self.anytime: list[dict[str, Any]] = []
+        self.anytime_defined = every > 0
+        self.seconds = 0.0
+        # Renewed at each task's end, and read only after the last: no checkpoint needs them.
+        self.confusion: list[list[int]] = []
+        self.predictor: Classifier | None = None
+
+    def on_train_batch_end(
+        self, trainer: Trainer, learner: Any, outputs: Any, batch: StreamBatch, index: int
+    ) -> None:
+        anytime = self.anytime_defined and (batch.step + 1) % self.every == 0
+        if self.readouts:
+            self.readouts.after_step(batch.step)
+        if not anytime and not batch.ends_task:
+            return
+        if learner.device.type == "cuda":
+            torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
+        start = time.perf_counter()
+        with torch.no_grad(), learner.passes.paused():
+            predictor = learner.method.predictor()
+            if anytime:
+                self._add_point(predictor, batch)
+            if batch.ends_task:
+                self._add_row(predictor, batch)
+        self.seconds += time.perf_counter() - start
+
+    def _add_point(self, predictor: Classifier | None, batch: StreamBatch) -> None:
+        if predictor is None:
+            # A curve of only the moments at which it can predict would flatter the method.
+            self.anytime, self.anytime_defined = [], False
+            return
+        scores = self._score({OWN: predictor.snapshot()}, self.sample, batch)
+        accuracies = scores[OWN].compute()["class_il"]
+        self.anytime.append(
+            {
+                "images": batch.images_seen,
+                "task": batch.task.index,
+                "acc": fmean(accuracies),
+                "tasks": accuracies,
+            }
+        )
+
+    def _add_row(self, predictor: Classifier, batch: StreamBatch) -> None:
+        predictors = {OWN: predictor.snapshot()}
+        if self.readouts:
+            predictors |= self.readouts.build(predictor, predictors[OWN], batch.task)
+        scores = self._score(predictors, self.test, batch)
+        for name, score in scores.items():
+            self.matrices.setdefault(name, []).append(score.compute()["class_il"])
+        main = scores[self.predict]
+        self.task_il_matrix.append(main.compute()["task_il"])
+        self.old_as_new.append(main.old_as_new(batch.task))
+        self.confusion = main.confusion.tolist()
+        self.predictor = predictors[self.predict]
+
+    def _score(
+        self, predictors: dict[str, Classifier], images: ImageSet, batch: StreamBatch
+    ) -> dict[str, TaskAccuracy]:
+        scores = {name: TaskAccuracy(self.tasks).to(images.device) for name in predictors}
+        by_backbone = defaultdict(list)
+        for name, predictor in predictors.items():
+            by_backbone[predictor.backbone].append(name)
+        seen = images.of_classes(range(batch.task.classes.stop))
+        for pixels, labels in seen.batches(self.batch_size):
+            for names in by_backbone.values():
+                features = predictors[names[0]].features(pixels)
+                for name in names:
+                    scores[name].update(predictors[name].head(features), labels)
+        if any(score.has_nan for score in scores.values()):
+            raise DivergedError("The prediction", batch.task.index, batch.step)
+        return scores
+
+    _SAVED = ("matrices", "task_il_matrix", "old_as_new", "anytime", "anytime_defined", "seconds")
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in self._SAVED}
+        return state | {"readouts": self.readouts.state_dict() if self.readouts else None}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self._SAVED:
+            setattr(self, name, state_dict[name])
+        if self.readouts:
+            self.readouts.load_state_dict(state_dict["readouts"])

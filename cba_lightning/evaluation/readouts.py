@@ -1,0 +1,92 @@
+"""Readouts: other predictors made from a copy of the method's own. None changes training."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.tasks import Task
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
+from cba_lightning.seeds import generator
+
+_HEADS = {"nearest_mean": cosine_mean_head, "discriminant": discriminant_head}
+STATISTICS_BATCH = 1000
+
+
+class Readouts:
+    """`names` are canonical. Readouts that start alike share a backbone, and so its passes."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        model: Classifier,
+        buffer: Buffer,
+        classes: int,
+        rate: float,
+        seed: int,
+    ) -> None:
+        self.names, self.buffer, self.classes = names, buffer, classes
+        self.rate, self.seed = rate, seed
+        averaged = any(name.startswith("average") for name in names)
+        self._weights: list[Tensor] = list(model.parameters()) if averaged else []
+        self._averages = [copy.deepcopy(weight).requires_grad_(False) for weight in self._weights]
+
+    @torch.no_grad()
+    def after_step(self, index: int) -> None:
+        if self._weights:
+            torch._foreach_lerp_(self._averages, self._weights, max(self.rate, 1 / (index + 1)))
+
+    def build(self, live: Classifier, snapshot: Classifier, task: Task) -> dict[str, Classifier]:
+        """`live` is the method's predictor, and `snapshot` the copy of it that is being scored."""
+        stored = self.buffer.contents()
+        networks, features, predictors = {"": snapshot}, {}, {}
+        for name in self.names:
+            stages = name.split("+")
+            fit = _HEADS.get(stages[-1])
+            start = "" if stages[0] in _HEADS else stages[0]
+            if start not in networks:
+                networks[start] = (self._averaged(live) if start == "average" else live).snapshot()
+                rng = generator(self.seed, "readout", task.index)
+                renew_statistics(networks[start], stored[rng.permutation(len(stored))])
+            predictors[name] = networks[start]
+            if fit:
+                if start not in features:
+                    features[start] = networks[start].features_of(stored)
+                head = fit(features[start], self.buffer.labels[: len(stored)], self.classes)
+                predictors[name] = networks[start].with_head(head)
+        return predictors
+
+    def _averaged(self, predictor: Classifier) -> Classifier:
+        """A copy that has the average in place of each weight it shares with the trained model."""
+        pairs = zip(self._weights, self._averages, strict=True)
+        return copy.deepcopy(predictor, {id(weight): average for weight, average in pairs})
+
+    def state_dict(self) -> list[Tensor]:
+        return [average.detach() for average in self._averages]
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for average, saved in zip(self._averages, state, strict=True):
+            average.copy_(saved)
+
+
+@torch.no_grad()
+def renew_statistics(network: Classifier, images: ImageSet) -> None:
+    """Set an eval-mode network's running statistics to their plain average over equal batches."""
+    layers = [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
+    if not layers:
+        return
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.momentum = None
+        layer.train()
+    network.training = True  # Its own flag alone, so that dropout stays off.
+    for part in np.array_split(np.arange(len(images)), math.ceil(len(images) / STATISTICS_BATCH)):
+        network.features(images[part].load()[0])
+    network.eval()

@@ -1,0 +1,32 @@
+"""Writing a file so that readers see the old one or the whole new one, whatever happens."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """The caller is the only writer of `path`, so a killed write's leftover is simply reused."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """One top-level key a line: easy to skim, and compact for all its matrices."""
+    lines = (
+        f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
+        for key, value in content.items()
+    )
+    with atomic_file(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())

@@ -1,0 +1,1 @@
+"""Replay buffers and the policies that fill them."""

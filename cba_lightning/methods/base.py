@@ -1,0 +1,107 @@
+"""The contract: a method says which batches it needs and what its loss is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cba_lightning.data.augment import CropAndFlip
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.stream import Mix, TaskData
+from cba_lightning.data.tasks import Task
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.methods.step import Batch, Output, Step
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.traits import Traits
+
+Batches = Mapping[str, Batch | None]
+Outputs = Mapping[str, Output]
+Terms = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The parts of a run that a method may use, and does not own."""
+
+    model: Classifier
+    buffer: Buffer
+    tasks: Sequence[Task]
+    feature_size: int
+    augmentation: CropAndFlip
+
+    @property
+    def classes(self) -> int:
+        return self.tasks[-1].classes.stop
+
+
+class Method(nn.Module, ABC):
+    """Implement `batches` and `loss`; every other hook has a default.
+
+    The constructor takes the method's settings. Parameters that the method owns are trained with
+    the classifier. A run resumes from `state_dict` alone, so create all state in `setup`, as
+    modules, parameters or buffers.
+    """
+
+    traits: ClassVar[Traits] = Traits()
+    context: Context
+    task: Task
+
+    @property
+    def model(self) -> Classifier:
+        return self.context.model
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.context.buffer
+
+    def setup(self) -> None:
+        """Create teachers, extra heads and buffer fields. `self.context` is ready."""
+
+    @abstractmethod
+    def batches(self, step: Step) -> Batches:
+        """Name this step's batches, in the order of their passes. A None is left out."""
+
+    @abstractmethod
+    def loss(self, outputs: Outputs) -> Terms:
+        """Name the terms whose sum is minimised. May be called again, so it changes no state."""
+
+    def after_step(self, step: Step, outputs: Outputs) -> None:
+        """Run once per stream batch, without gradients. `outputs` precede the step's updates."""
+        if self.traits.buffer == "reservoir":
+            step.offer()
+
+    def outer_batches(self, step: Step) -> Batches:
+        """The batches on which a look-ahead of the head is judged."""
+        return {"replay": step.draw()}
+
+    def outer_loss(self, outputs: Outputs) -> Terms:
+        return cross_entropies(outputs)
+
+    def augment(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.context.augmentation(images, rng)
+
+    def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
+        """The classifier's head. Called before `setup`."""
+        return nn.Linear(feature_size, tasks[-1].classes.stop)
+
+    def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
+        """For each task, how much of the buffer is shuffled into its stream."""
+        return [Mix() for _ in task_images]
+
+    def start_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        """Run before a task's first step."""
+
+    def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        """Run after a task's last step, before it is scored."""
+
+    def predictor(self) -> Classifier | None:
+        """What is scored and saved; None while the method cannot predict. Callers copy it."""
+        return self.model
+
+
+def cross_entropies(outputs: Outputs) -> Terms:
+    return {name: F.cross_entropy(output.logits, output.labels) for name, output in outputs.items()}

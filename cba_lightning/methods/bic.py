@@ -1,0 +1,132 @@
+"""BiC (Wu et al., 2019): distillation, then a scale and a shift fitted to the newest logits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cba_lightning import traits
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.stream import Mix, TaskData
+from cba_lightning.data.tasks import Task
+from cba_lightning.memory import exemplars
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms
+from cba_lightning.methods.step import Step
+from cba_lightning.methods.teacher import Teacher
+
+_CORRECTION_BATCH = 32
+
+
+class CorrectedHead(nn.Linear):
+    """A linear head with a scale and a shift on each logit, which are 1 and 0 during a task."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, feature_size: int, classes: int) -> None:
+        super().__init__(feature_size, classes)
+        self.register_buffer("scale", torch.ones(classes))
+        self.register_buffer("shift", torch.zeros(classes))
+
+    def correct(self, classes: slice, scale: float, shift: float) -> None:
+        self.scale[classes], self.shift[classes] = scale, shift
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.scale + self.shift
+
+
+class BiC(Method):
+    traits = traits.TASK_EXEMPLARS
+
+    def __init__(
+        self,
+        temperature: float = 2.0,
+        held_out: float = 0.1,
+        correction_epochs: int = 250,
+        correction_lr: float = 0.001,
+    ) -> None:
+        super().__init__()
+        self.temperature, self.held_out = temperature, held_out
+        self.correction_epochs, self.correction_lr = correction_epochs, correction_lr
+
+    def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
+        return CorrectedHead(feature_size, tasks[-1].classes.stop)
+
+    @property
+    def head(self) -> CorrectedHead:
+        assert isinstance(self.model.head, CorrectedHead)
+        return self.model.head
+
+    def setup(self) -> None:
+        self.previous = Teacher(self.model)
+
+    def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
+        """The buffer is kept shuffled, so its last slots are a random part to hold out."""
+        sizes, mixes = [len(images) for images in task_images], [Mix()]
+        for index in range(1, len(sizes)):
+            filled = exemplars.slots_filled(self.buffer.capacity, sizes[:index])
+            held = self._held_out_of(filled)
+            mixes.append(Mix(filled - held, withheld=min(held, sizes[index] - 1)))
+        return mixes
+
+    def _held_out_of(self, filled: int) -> int:
+        return max(1, int(filled * self.held_out))
+
+    def start_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        self.head.correct(slice(None), scale=1, shift=0)
+
+    def batches(self, step: Step) -> Batches:
+        batch = step.stream()
+        if self.task.index:
+            batch.extras["previous_logits"] = self.previous(batch.images)
+        return {"stream": batch}
+
+    def loss(self, outputs: Outputs) -> Terms:
+        output, task, temperature = outputs["stream"], self.task, self.temperature
+        labelled = F.cross_entropy(output.logits[:, task.seen], output.labels)
+        if not task.index:
+            return {"stream": labelled}
+        targets = (output.extras["previous_logits"][:, task.old] / temperature).softmax(dim=1)
+        distilled = F.cross_entropy(output.logits[:, task.old] / temperature, targets)
+        weight = 1 / (task.index + 1)
+        return {
+            "stream": (1 - weight) * labelled,
+            "distillation": weight * temperature**2 * distilled,
+        }
+
+    def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        if data.task.index:
+            held = self.buffer.contents()[-self._held_out_of(len(self.buffer)) :]
+            self._fit_correction([part for part in (held, data.withheld) if len(part)], rng)
+        self.previous.copy_from(self.model)
+
+        # From the task's own images: the authors' code samples the merged stream, old ones too.
+        images = replace(
+            data.images,
+            rows=np.concatenate([data.images.rows, data.withheld.rows]),
+            labels=np.concatenate([data.images.labels, data.withheld.labels]),
+        )
+        groups = [task.classes for task in self.context.tasks[: data.task.index + 1]]
+        exemplars.refill(self.buffer, groups, images, exemplars.at_random(rng))
+        self.buffer.replace(**self.buffer.read(rng.permutation(len(self.buffer))))
+
+    def _fit_correction(self, held_out: Sequence[ImageSet], rng: np.random.Generator) -> None:
+        # Logits are computed once: the authors' code augments the images anew in each epoch.
+        with torch.no_grad():
+            features = torch.cat([self.model.features_of(images) for images in held_out])
+            logits = self.head(features)[:, self.task.seen].cpu()
+        labels = torch.from_numpy(np.concatenate([images.labels for images in held_out]))
+        old, new = logits[:, self.task.old], logits[:, self.task.new]
+        correction = torch.tensor([1.0, 0.0], requires_grad=True)
+        optimizer = torch.optim.Adam([correction], self.correction_lr)
+        for _ in range(self.correction_epochs):
+            for rows in torch.from_numpy(rng.permutation(len(labels))).split(_CORRECTION_BATCH):
+                scale, shift = correction
+                corrected = torch.cat([old[rows], scale * new[rows] + shift], dim=1)
+                optimizer.zero_grad()
+                F.cross_entropy(corrected, labels[rows]).backward()
+                optimizer.step()
+        self.head.correct(self.task.new, *correction.tolist())

@@ -1,0 +1,63 @@
+"""CLS-ER (Arani et al., 2022): replay, guided by a fast and a slow average of the network."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
+from cba_lightning.methods.step import Batch, Step
+from cba_lightning.methods.teacher import Teacher
+from cba_lightning.models.classifier import Classifier
+
+
+class CLSER(Method):
+    def __init__(
+        self,
+        consistency_weight: float = 0.1,
+        plastic_probability: float = 0.9,
+        stable_probability: float = 0.7,
+        decay: float = 0.999,
+        predict: str = "working",
+    ) -> None:
+        super().__init__()
+        self.consistency_weight = consistency_weight
+        self.probabilities = (plastic_probability, stable_probability)
+        self.decay = decay
+        self.predict = predict
+
+    def setup(self) -> None:
+        self.plastic = Teacher(self.model, batch_statistics=True)
+        self.stable = Teacher(self.model, batch_statistics=True)
+
+    def batches(self, step: Step) -> Batches:
+        stream, replay = step.stream(), step.draw()
+        if replay is not None:
+            replay.extras["teacher_logits"] = self._teacher_logits(replay)
+            replay.passes = 2  # The authors' code passes the draw through the network twice.
+        return {"stream": stream, "replay": replay}
+
+    def _teacher_logits(self, batch: Batch) -> Tensor:
+        """For each image, those of the teacher that is surer of its true class."""
+        stable, plastic = self.stable(batch.images), self.plastic(batch.images)
+        stable_trust, plastic_trust = (
+            logits.softmax(dim=1).gather(1, batch.labels[:, None]) for logits in (stable, plastic)
+        )
+        return torch.where(stable_trust > plastic_trust, stable, plastic)
+
+    def loss(self, outputs: Outputs) -> Terms:
+        terms = cross_entropies(outputs)
+        if replay := outputs.get("replay"):
+            # Raw logits, because the teachers' are raw.
+            distance = F.mse_loss(replay.raw_logits, replay.extras["teacher_logits"])
+            terms["consistency"] = self.consistency_weight * distance
+        return terms
+
+    def after_step(self, step: Step, outputs: Outputs) -> None:
+        step.offer()
+        decay = min(1 - 1 / (step.index + 2), self.decay)
+        for teacher, chance in zip((self.plastic, self.stable), self.probabilities, strict=True):
+            if step.rng.random() < chance:
+                teacher.move_towards(self.model, 1 - decay)
+
+    def predictor(self) -> Classifier:
+        return self.stable.network if self.predict == "stable" else self.model

@@ -1,0 +1,42 @@
+"""Dark Experience Replay++ (Buzzega et al., 2020): replay past logits as well as labels."""
+
+from torch.nn import functional as F
+
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms
+from cba_lightning.methods.step import Step
+
+
+class DER(Method):
+    def __init__(self, logit_weight: float = 0.2, label_weight: float = 0.5) -> None:
+        super().__init__()
+        self.logit_weight = logit_weight
+        self.label_weight = label_weight
+
+    def setup(self) -> None:
+        # Each loss compares like with like: the inner one trained logits, the outer one raw.
+        self.buffer.add_field("logits", [self.context.classes])
+        self.buffer.add_field("raw_logits", [self.context.classes])
+
+    def batches(self, step: Step) -> Batches:
+        return {"stream": step.stream(), "logit_replay": step.draw(), "replay": step.draw()}
+
+    def loss(self, outputs: Outputs) -> Terms:
+        terms = {"stream": F.cross_entropy(outputs["stream"].logits, outputs["stream"].labels)}
+        if "replay" in outputs:
+            past, replay = outputs["logit_replay"], outputs["replay"]
+            terms["logits"] = self.logit_weight * F.mse_loss(past.logits, past.extras["logits"])
+            terms["replay"] = self.label_weight * F.cross_entropy(replay.logits, replay.labels)
+        return terms
+
+    def after_step(self, step: Step, outputs: Outputs) -> None:
+        step.offer(logits=outputs["stream"].logits, raw_logits=outputs["stream"].raw_logits)
+
+    def outer_batches(self, step: Step) -> Batches:
+        return {"logit_replay": step.draw(), "replay": step.draw()}
+
+    def outer_loss(self, outputs: Outputs) -> Terms:
+        past, replay = outputs["logit_replay"], outputs["replay"]
+        return {
+            "logits": F.mse_loss(past.raw_logits, past.extras["raw_logits"]),
+            "replay": F.cross_entropy(replay.raw_logits, replay.labels),
+        }

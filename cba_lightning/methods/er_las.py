@@ -1,0 +1,28 @@
+"""ER with a logit-adjusted softmax (Huang et al., arXiv 2311.06460)."""
+
+import math
+
+import torch
+from torch.nn import functional as F
+
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms
+from cba_lightning.methods.step import Step
+
+# The authors add 1e-50 to each count, which is zero in fp32.
+_LOG_ABSENT = math.log(1e-50)
+
+
+class ERLAS(Method):
+    def __init__(self, tau: float = 1.0) -> None:
+        super().__init__()
+        self.tau = tau
+
+    def batches(self, step: Step) -> Batches:
+        return {"joined": step.stream().join(step.draw())}
+
+    def loss(self, outputs: Outputs) -> Terms:
+        logits, labels = outputs["joined"].logits, outputs["joined"].labels
+        classes = torch.arange(self.context.classes, device=labels.device)
+        counts = (labels[:, None] == classes).sum(dim=0, dtype=logits.dtype)
+        prior = counts.log().clamp(min=_LOG_ABSENT)
+        return {"joined": F.cross_entropy(logits + self.tau * prior, labels)}

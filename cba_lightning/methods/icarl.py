@@ -1,0 +1,59 @@
+"""iCaRL (Rebuffi et al., 2017): sigmoid distillation, herded exemplars, nearest-mean prediction."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from cba_lightning import traits
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.stream import Mix, TaskData
+from cba_lightning.memory import exemplars
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms
+from cba_lightning.methods.step import Step
+from cba_lightning.methods.teacher import Teacher
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.feature_heads import euclidean_mean_head, fit_to_buffer
+
+
+class ICaRL(Method):
+    traits = traits.CLASS_EXEMPLARS
+
+    def setup(self) -> None:
+        self.previous = Teacher(self.model)
+        # True only from a task's end to the next step, so no checkpoint needs it.
+        self._has_exemplars_of_all = False
+
+    def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
+        return exemplars.whole_buffer_mixes(self.buffer.capacity, task_images)
+
+    def start_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        self._has_exemplars_of_all = False
+
+    def batches(self, step: Step) -> Batches:
+        batch = step.stream()
+        if self.task.index:
+            batch.extras["previous_logits"] = self.previous(batch.images)
+        return {"stream": batch}
+
+    def loss(self, outputs: Outputs) -> Terms:
+        output, task = outputs["stream"], self.task
+        logits = output.logits[:, task.seen]
+        classes = torch.arange(task.classes.stop, device=logits.device)
+        targets = (output.labels[:, None] == classes).to(logits.dtype)
+        if task.index:
+            targets[:, task.old] = output.extras["previous_logits"][:, task.old].sigmoid()
+        return {"stream": F.binary_cross_entropy_with_logits(logits, targets)}
+
+    def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        self.previous.copy_from(self.model)
+        herding = exemplars.by_herding(self.previous.network.features_of)
+        exemplars.refill(self.buffer, exemplars.each_class(data.task), data.images, herding)
+        self._has_exemplars_of_all = True
+
+    def predictor(self) -> Classifier | None:
+        if not self._has_exemplars_of_all:
+            return None
+        # The true class means: the authors' code averages batch means by repeated halving.
+        return fit_to_buffer(self.model, self.buffer, self.context.classes, euclidean_mean_head)

@@ -1,0 +1,142 @@
+"""LUCIR (Hou et al., 2019): a cosine head, feature distillation, and a margin for old classes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cba_lightning import traits
+from cba_lightning.data.images import ImageSet
+from cba_lightning.data.stream import Mix, TaskData
+from cba_lightning.data.tasks import Task
+from cba_lightning.memory import exemplars
+from cba_lightning.methods.base import Batches, Method, Outputs, Terms
+from cba_lightning.methods.step import Step
+from cba_lightning.methods.teacher import Teacher
+from cba_lightning.models.batchnorm import frozen_statistics
+
+_TUNING_BATCH = 32
+
+
+class CosineHead(nn.Module):
+    """Each task's rows are a parameter of their own, so that no optimiser moves the frozen ones."""
+
+    def __init__(self, feature_size: int, tasks: Sequence[Task]) -> None:
+        super().__init__()
+        weight = nn.Linear(feature_size, tasks[-1].classes.stop).weight.detach()
+        self.rows = nn.ParameterList(weight[task.new].clone() for task in tasks)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.cat(list(self.rows))
+
+    def train_only(self, task: Task) -> None:
+        for index, rows in enumerate(self.rows):
+            rows.requires_grad_(index == task.index)
+
+    def cosines(self, features: Tensor) -> Tensor:
+        return F.normalize(features, dim=1) @ F.normalize(self.weight, dim=1).T
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * self.cosines(features)
+
+
+class LUCIR(Method):
+    traits = traits.COSINE_EXEMPLARS
+
+    def __init__(
+        self,
+        feature_weight: float = 5.0,
+        margin: float = 0.5,
+        rivals: int = 2,
+        tuning_epochs: int = 20,
+        tuning_lr: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.feature_weight = feature_weight
+        self.margin, self.rivals = margin, rivals
+        self.tuning_epochs, self.tuning_lr = tuning_epochs, tuning_lr
+
+    def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
+        return CosineHead(feature_size, tasks)
+
+    @property
+    def head(self) -> CosineHead:
+        assert isinstance(self.model.head, CosineHead)
+        return self.model.head
+
+    def setup(self) -> None:
+        self.previous = Teacher(self.model)
+
+    def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
+        return exemplars.whole_buffer_mixes(self.buffer.capacity, task_images)
+
+    @torch.no_grad()
+    def start_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        """Start each new row at its class's mean direction, as long as the old rows are."""
+        task = data.task
+        if not task.index:
+            return
+        network = self.model.snapshot()
+        sums = torch.zeros_like(self.head.weight)
+        for images, labels in data.images.batches(100):
+            directions = F.normalize(network.features(self.augment(images, rng)), dim=1)
+            sums.index_add_(0, labels, directions)
+        length = self.head.weight[task.old].norm(dim=1).mean()
+        self.head.rows[task.index].copy_(length * F.normalize(sums[task.new], dim=1))
+
+    def batches(self, step: Step) -> Batches:
+        self.head.train_only(self.task)
+        batch = step.stream()
+        if self.task.index:
+            batch.extras["previous_features"] = self.previous.features(batch.images)
+        return {"stream": batch}
+
+    def loss(self, outputs: Outputs) -> Terms:
+        output = outputs["stream"]
+        terms = self._head_terms(output.features, output.logits, output.labels)
+        if self.task.index:
+            kept = F.cosine_similarity(output.features, output.extras["previous_features"])
+            terms["features"] = self.feature_weight * math.sqrt(self.task.index) * (1 - kept).mean()
+        return terms
+
+    def _head_terms(self, features: Tensor, logits: Tensor, labels: Tensor) -> Terms:
+        terms = {"stream": F.cross_entropy(logits, labels)}
+        if self.task.index:
+            cosines, first_new = self.head.cosines(features), self.task.classes.start
+            outside_old = cosines[:, first_new:]
+            rivals = outside_old.topk(min(self.rivals, outside_old.shape[1])).values
+            shortfall = (self.margin - (cosines.gather(1, labels[:, None]) - rivals)).relu()
+            is_old = labels < first_new
+            terms["margin"] = (shortfall.mean(dim=1) * is_old).sum() / is_old.sum().clamp(min=1)
+        return terms
+
+    def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
+        herding = exemplars.by_herding(self.model.snapshot().features_of)
+        exemplars.refill(self.buffer, exemplars.each_class(data.task), data.images, herding)
+        self._tune_head(rng)
+        self.previous.copy_from(self.model)
+
+    def _tune_head(self, rng: np.random.Generator) -> None:
+        """Train the new rows and the scale on the balanced buffer.
+
+        The feature distillation has no gradient on the head, so it is left out.
+        """
+        learned = [self.head.rows[self.task.index], self.head.scale]
+        optimizer = torch.optim.SGD(learned, self.tuning_lr)
+        stored = self.buffer.contents()
+        for epoch in range(self.tuning_epochs):
+            # The authors' code lowers the rate after 10 steps, where 10 epochs were meant.
+            if epoch == math.ceil(self.tuning_epochs / 2):
+                optimizer.param_groups[0]["lr"] /= 10
+            for images, labels in stored[rng.permutation(len(stored))].batches(_TUNING_BATCH):
+                with torch.no_grad(), frozen_statistics(self.model):
+                    features = self.model.features(self.augment(images, rng))
+                terms = self._head_terms(features, self.head(features), labels)
+                optimizer.zero_grad()
+                torch.stack(list(terms.values())).sum().backward(inputs=learned)
+                optimizer.step()

@@ -1,0 +1,68 @@
+"""The network that is trained and scored.
+
+B: images; D: features; C: classes.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from cba_lightning.data.images import ImageSet
+from cba_lightning.models.channels_last import to_channels_last
+
+
+class Classifier(nn.Module):
+    """Pixels (B, 3, H, W), from 0 to 255, to logits (B, C).
+
+    Only the backbone ever runs in bf16: features, and all that is made from them, are fp32.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        head: nn.Module,
+        mean: Sequence[float],
+        std: Sequence[float],
+        bf16: bool = False,
+    ) -> None:
+        super().__init__()
+        self.backbone = to_channels_last(backbone)
+        self.head = head
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
+        self.bf16 = bf16
+
+    def features(self, images: Tensor) -> Tensor:
+        """Pixels to features (B, D)."""
+        if len(images) == 1 and self.training:
+            # BatchNorm refuses one value per channel. A twin leaves the batch statistics the same.
+            return self.features(images.expand(2, -1, -1, -1))[:1]
+        inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            features: Tensor = self.backbone(inputs)
+        return features.to(self.mean.dtype)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def with_head(self, head: nn.Module) -> Self:
+        """A classifier that shares this one's backbone."""
+        other = copy.copy(self)
+        other._modules = {**self._modules, "head": head}
+        return other
+
+    @torch.no_grad()
+    def features_of(self, images: ImageSet) -> Tensor:
+        """Eval-mode features (N, D) of any number of images. The network is left untouched."""
+        network = self.snapshot() if self.training else self
+        return torch.cat([network.features(pixels) for pixels, _ in images.batches(100)])
+
+    def snapshot(self) -> Self:
+        """An independent copy in eval mode, without gradients."""
+        return copy.deepcopy(self).requires_grad_(False).eval()

@@ -1,0 +1,65 @@
+"""Classifiers computed from stored images' features. Each is a linear head, so it exports as one.
+
+N: images; D: features; C: classes. A class without images is never predicted.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.models.classifier import Classifier
+
+FitHead = Callable[[Tensor, Tensor, int], nn.Linear]  # features (N, D), labels (N,), C
+
+SHRINKAGE = 0.1
+
+
+def cosine_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """The highest cosine with a class mean. The features' own length cannot change the winner."""
+    means, held = _class_means(features, labels, classes)
+    return _linear(F.normalize(means, dim=1), torch.zeros_like(means[:, 0]), held)
+
+
+def euclidean_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """The nearest class mean: -|h - m|^2 / 2, without the |h|^2 that all classes share."""
+    means, held = _class_means(features, labels, classes)
+    return _linear(means, -means.square().sum(dim=1) / 2, held)
+
+
+def discriminant_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """Linear discriminant analysis, with equal priors and one shrunk within-class covariance."""
+    means, held = _class_means(features, labels, classes)
+    centred = features.double() - means[labels]
+    covariance = centred.T @ centred / len(features)
+    # With one image a class there is no variance, and any ridge gives the nearest mean.
+    ridge = SHRINKAGE * float(covariance.diagonal().mean()) or 1.0
+    covariance.diagonal().add_(ridge)
+    weight = torch.linalg.solve(covariance, means.T).T
+    return _linear(weight, -(weight * means).sum(dim=1) / 2, held)
+
+
+def fit_to_buffer(model: Classifier, buffer: Buffer, classes: int, fit: FitHead) -> Classifier:
+    features = model.features_of(buffer.contents())
+    return model.with_head(fit(features, buffer.labels[: len(buffer)], classes))
+
+
+def nearest_mean_classifier(model: Classifier, buffer: Buffer, classes: int) -> Classifier:
+    """`model`'s backbone, predicting the class whose mean in `buffer` has the highest cosine."""
+    return fit_to_buffer(model, buffer, classes, cosine_mean_head)
+
+
+def _class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    members = F.one_hot(labels, classes).double()
+    counts = members.sum(dim=0)
+    return members.T @ features.double() / counts.clamp(min=1)[:, None], counts > 0
+
+
+def _linear(weight: Tensor, bias: Tensor, held: Tensor) -> nn.Linear:
+    head = nn.Linear(weight.shape[1], len(weight), device="meta")
+    floor = torch.finfo(torch.float32).min
+    head.weight = nn.Parameter(weight.float().contiguous(), requires_grad=False)
+    head.bias = nn.Parameter(bias.float().masked_fill(~held, floor), requires_grad=False)
+    return head

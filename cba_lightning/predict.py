@@ -1,0 +1,77 @@
+"""Classify images with a finished run, and write CSV: file, class, confidence."""
+
+import argparse
+import contextlib
+import csv
+import io
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from cba_lightning.cli.console import refusals_exit
+from cba_lightning.data.scan import scan
+from cba_lightning.errors import UserError
+from cba_lightning.spreadsheet import as_text
+
+_BATCH = 100
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m cba_lightning.predict", description=__doc__)
+    parser.add_argument("run", type=Path, help="a finished run's folder")
+    parser.add_argument("images", type=Path, nargs="+", help="image files, or folders of them")
+    parser.add_argument("-o", "--output", type=Path, help="a file to write in place of stdout")
+    arguments = parser.parse_args(argv)
+    with refusals_exit():
+        files = [file for path in arguments.images for file in _image_files(path)]
+        unreadable: list[str] = []
+        table = io.StringIO()
+        rows = _predict(arguments.run, files, unreadable)
+        csv.writer(table, lineterminator="\n").writerows([("file", "class", "confidence"), *rows])
+        if arguments.output is None:
+            with contextlib.suppress(BrokenPipeError):
+                print(table.getvalue(), end="", file=sys.stdout)
+        else:
+            try:
+                arguments.output.write_text(table.getvalue(), "utf-8", "backslashreplace")
+            except OSError as error:
+                raise UserError(f"--output {arguments.output}: {error.strerror}.") from error
+        if unreadable:
+            raise UserError(f"No row for {'; '.join(unreadable)}.")
+
+
+def _image_files(path: Path) -> list[str]:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [str(path)]
+    if not (files := [file for tree in scan(path).walk() for file in sorted(tree.images)]):
+        raise UserError(f"{path} holds no images.")
+    return files
+
+
+def _predict(run: Path, files: list[str], unreadable: list[str]) -> Iterator[tuple[str, str, str]]:
+    import numpy as np
+    import torch
+
+    from cba_lightning.data.decode import decode_files, describe
+    from cba_lightning.hardware import choose_device
+    from cba_lightning.trained import load_classifier
+
+    device = choose_device("auto")
+    classifier = load_classifier(run).to(device).requires_grad_(False)
+    decoded = zip(
+        files, decode_files(files, classifier.image_size, title="Predicting"), strict=True
+    )
+    while chunk := list(itertools.islice(decoded, _BATCH)):
+        unreadable += [f"{file} ({describe(e)})" for file, e in chunk if isinstance(e, Exception)]
+        if readable := [(file, pixels) for file, pixels in chunk if isinstance(pixels, np.ndarray)]:
+            scores = classifier(torch.from_numpy(np.stack([p for _, p in readable])).to(device))
+            labels, confidences = scores.argmax(dim=1), scores.softmax(dim=1).amax(dim=1)
+            for (file, _), label, confidence in zip(readable, labels, confidences, strict=True):
+                yield as_text(file), as_text(classifier.classes[label]), f"{confidence:.4f}"
+
+
+if __name__ == "__main__":
+    main()

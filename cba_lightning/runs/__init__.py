@@ -1,0 +1,1 @@
+"""What surrounds training: identity, folder, checkpoints, progress and W&B."""

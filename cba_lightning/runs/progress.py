@@ -1,0 +1,75 @@
+"""The progress bar, and the clock that runs on across interruptions."""
+
+import sys
+import time
+from statistics import fmean
+from typing import Any
+
+from lightning import Callback, Trainer
+from tqdm import tqdm
+
+from cba_lightning.data.module import StreamModule
+from cba_lightning.data.stream import StreamBatch
+from cba_lightning.evaluation.evaluator import Evaluator
+
+
+class Progress(Callback):
+    """One bar over the whole stream, and a line for each finished task."""
+
+    def __init__(self, data: StreamModule, evaluator: Evaluator) -> None:
+        self.data, self.evaluator = data, evaluator
+        self._bar: tqdm[Any] | None = None
+
+    def on_train_start(self, trainer: Trainer, learner: Any) -> None:
+        self._bar = tqdm(
+            total=len(self.data.stream),
+            initial=self.data.stream.position,
+            unit="step",
+            leave=False,
+            dynamic_ncols=True,
+            smoothing=0.02,
+            # A log file gets a line now and then, not ten a second.
+            mininterval=0.1 if sys.stderr.isatty() else 60,
+            maxinterval=60,
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, learner: Any, outputs: Any, batch: StreamBatch, index: int
+    ) -> None:
+        assert self._bar is not None
+        task = f"Task {batch.task.index + 1}/{len(self.data.phases)}"
+        self._bar.set_description(task, refresh=False)
+        if rows := learner.history.rows:
+            self._bar.set_postfix_str(f"loss {rows[-1]['loss/total']:.3f}", refresh=False)
+        self._bar.update()
+        if batch.ends_task:
+            row = self.evaluator.matrices[self.evaluator.predict][-1]
+            self._bar.write(f"{task}: {fmean(row):.2f}% on the classes so far", file=sys.stderr)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+
+class Stopwatch(Callback):
+    """Seconds in the training loop and in the whole run, summed over the run's attempts."""
+
+    def __init__(self, started: float) -> None:
+        self._started = {"total": started}
+        self._earlier = {"total": 0.0, "loop": 0.0}
+
+    def on_train_start(self, trainer: Trainer, learner: Any) -> None:
+        self._started["loop"] = time.perf_counter()
+
+    def seconds(self) -> dict[str, float]:
+        now = time.perf_counter()
+        return {name: self._earlier[name] + now - start for name, start in self._started.items()}
+
+    def state_dict(self) -> dict[str, float]:
+        return self.seconds()
+
+    def load_state_dict(self, state_dict: dict[str, float]) -> None:
+        self._earlier = state_dict

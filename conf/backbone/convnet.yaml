@@ -1,0 +1,2 @@
+defaults: [/schema/ConvNet@_here_, _self_]
+name: convnet

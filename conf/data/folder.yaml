@@ -1,0 +1,4 @@
+# @package _global_
+data:
+  name: folder
+  size: 64

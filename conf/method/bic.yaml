@@ -1,0 +1,3 @@
+# BiC: a fitted bias correction
+defaults: [/schema/BiC@_here_, _self_]
+name: bic

@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [clser@method, _self_]
+cba:
+  enabled: true

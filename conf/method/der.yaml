@@ -1,0 +1,3 @@
+# DER++: replays logits and labels
+defaults: [/schema/DER@_here_, _self_]
+name: der

@@ -1,0 +1,3 @@
+# Experience Replay
+defaults: [/schema/ER@_here_, _self_]
+name: er

@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [er@method, _self_]
+cba:
+  enabled: true

@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [rar@method, _self_]
+cba:
+  enabled: true

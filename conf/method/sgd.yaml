@@ -1,0 +1,3 @@
+# Lower bound: no buffer
+defaults: [/schema/SGD@_here_, _self_]
+name: sgd

@@ -1,0 +1,1 @@
+defaults: [/schema/AdamW@_here_, _self_]

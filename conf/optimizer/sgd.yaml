@@ -1,0 +1,1 @@
+defaults: [/schema/PlainSGD@_here_, _self_]

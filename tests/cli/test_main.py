@@ -1,0 +1,47 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from cba_lightning import load_result
+from tests.support import METHODS, command
+
+LIST_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
+
+
+def split_imports(stderr):
+    imported = set(re.findall(r"^import time:.*\| +(\S+)$", stderr, re.MULTILINE))
+    assert "hydra" in imported
+    return imported, [line for line in stderr.splitlines() if not line.startswith("import time:")]
+
+
+def test_help_lists_the_choices_without_importing_torch():
+    done = command("--help", env=LIST_IMPORTS)
+    words = set(re.split(r"[\s,=]+", done.stdout))
+    assert {*METHODS, "cifar100", "digits", "buffer", "stream.blur", "cba.period"} <= words
+    assert "torch" not in split_imports(done.stderr)[0]
+
+
+@pytest.mark.parametrize("setting", ["stream.blur=0.3", "method=ER", "experiment=table7"])
+def test_a_refusal_is_one_line_before_torch_is_imported(setting):
+    imported, lines = split_imports(command(setting, env=LIST_IMPORTS, status=1).stderr)
+    (line,) = lines
+    assert line.startswith("Error: ")
+    assert setting.partition("=")[0] in line
+    assert "torch" not in imported
+    assert list(Path().iterdir()) == []
+
+
+def test_a_flag_may_stand_between_overrides():
+    assert "logit_weight: 0.2" in command("method=der", "--cfg", "job", "buffer=5k").stdout
+
+
+def test_a_run_shows_progress_prints_its_figures_and_writes_its_result():
+    done = command("method=der_cba", "data=digits")
+    (folder,) = Path("runs").iterdir()
+    result = load_result(folder)
+    assert f"ACC {result.acc:.2f}  FM {result.fm:.2f}" in done.stdout
+    assert " ".join(f"{value:.1f}" for value in result.accuracy_matrix[-1]) in done.stdout
+    assert "141/141" in done.stderr
+    assert "Warning" not in done.stderr
+    assert [path.name for path in Path().iterdir()] == ["runs"]

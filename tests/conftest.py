@@ -1,0 +1,65 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support import write_colour_classes
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Keep the tests, and the processes that they start, from the user's files and accounts."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(home))
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
+        # The networks here are too small to gain from threads, and bits can depend on their number.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    return write_colour_classes(tmp_path_factory.mktemp("data") / "colours")
+
+
+@pytest.fixture(scope="session")
+def tiny(colours):
+    """Settings for a run of 3 tasks of 5 steps, which takes a fraction of a second."""
+    return (
+        "data=folder",
+        f"data.root='{colours}'",
+        "data.size=8",
+        "stream.tasks=3",
+        "stream.batch_size=4",
+        "replay.batch_size=4",
+        "cba.batch_size=4",
+        "cba.period=2",
+        "augment.padding=1",
+        "buffer=12",
+        "backbone=convnet",
+        "backbone.width=4",
+        "eval.every=2",
+        "log_every=2",
+        "precision=fp32",
+        "device=cpu",
+        "wandb.mode=disabled",
+    )

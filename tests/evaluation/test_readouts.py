@@ -1,0 +1,103 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from cba_lightning import load_classifier
+from cba_lightning.data.images import ImageSet
+from cba_lightning.evaluation.evaluator import Evaluator
+from cba_lightning.evaluation.readouts import Readouts, renew_statistics
+from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
+from tests.support import assembled, fit, train
+
+
+@pytest.fixture
+def clouds():
+    """Unequal classes with correlated features. Class 2 of 5 has no images."""
+    torch.manual_seed(0)
+    labels = torch.tensor([0] * 30 + [1] * 5 + [3] * 12 + [4] * 8)
+    features = torch.randn(55, 6) @ torch.randn(6, 6) + torch.randn(5, 6)[labels]
+    held = torch.tensor([0, 1, 3, 4])
+    means = torch.stack([features[labels == label].mean(dim=0) for label in held])
+    return features, labels, held, means, 2 * torch.randn(300, 6)
+
+
+def test_nearest_mean_is_the_highest_cosine(clouds):
+    features, labels, held, means, probes = clouds
+    expected = held[F.cosine_similarity(probes[:, None], means, dim=2).argmax(dim=1)]
+    assert torch.equal(cosine_mean_head(features, labels, 5)(probes).argmax(dim=1), expected)
+
+
+def test_discriminant_is_the_nearest_mean_in_the_shrunk_metric(clouds):
+    features, labels, held, means, probes = clouds
+    residuals = torch.cat(
+        [features[labels == y] - mean for y, mean in zip(held, means, strict=True)]
+    )
+    covariance = residuals.T.cov()
+    precision = (covariance + 0.1 * covariance.trace() / 6 * torch.eye(6)).inverse()
+    gaps = probes[:, None] - means
+    expected = held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
+    assert torch.equal(discriminant_head(features, labels, 5)(probes).argmax(dim=1), expected)
+
+
+def test_discriminant_copes_with_one_image_a_class():
+    features = torch.randn(3, 6, generator=torch.manual_seed(0))
+    assert discriminant_head(features, torch.arange(3), 3)(features).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_fresh_statistics_are_the_plain_average_over_batches(tiny):
+    network = assembled(*tiny)[0].model.snapshot()
+    pixels = torch.randint(256, (2200, 3, 4, 4), generator=torch.manual_seed(0)).byte()
+    renew_statistics(network, ImageSet.of(pixels, np.zeros(2200, dtype=int)))
+    convolution, layer = network.backbone[0], network.backbone[1]
+    parts = convolution((pixels - network.mean) / network.std).tensor_split(3)
+    variances = torch.stack([part.var(dim=(0, 2, 3)) for part in parts])
+    torch.testing.assert_close(layer.running_var, variances.mean(dim=0))
+    assert (layer.num_batches_tracked, layer.training) == (3, False)
+
+
+def test_stages_compose_in_order(tiny):
+    learner, data = assembled(*tiny, "method=er")
+    name, weights, real = "average+nearest_mean", [], learner.method.after_step
+
+    def noting(step, outputs):
+        real(step, outputs)
+        weights.append(torch.cat([weight.flatten() for weight in learner.model.parameters()]))
+
+    learner.method.after_step = noting
+    readouts = Readouts([name], learner.model, learner.buffer, classes=6, rate=0.2, seed=0)
+    evaluator = Evaluator(data.test, data.tasks, readouts=readouts, predict=name)
+    fit(learner, data.stream, evaluator)
+
+    average = 0
+    for k, weight in enumerate(weights, start=1):
+        average = average + max(0.2, 1 / k) * (weight - average)
+    slow, images = copy.deepcopy(learner.model), learner.buffer.images[:12]
+    torch.nn.utils.vector_to_parameters(average, slow.parameters())
+    for layer in (slow.backbone[1], slow.backbone[4]):
+        layer.momentum = 1.0
+    slow(images)
+    head = cosine_mean_head(slow.eval().features(images).detach(), learner.buffer.labels[:12], 6)
+    probes, _ = data.test.load()
+    expected = head(slow.features(probes))
+    torch.testing.assert_close(evaluator.predictor(probes), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_named_readout_gives_acc_and_is_what_the_run_keeps(tiny, colours):
+    common = (*tiny, "method=er", "optimizer.lr=0.001")
+    own = train(*common)
+    result = train(*common, "eval.predict=discriminant+batchnorm", "eval.readouts=[average]")
+    assert own.readouts is None
+    assert list(result.readouts) == ["own", "average", "batchnorm+discriminant"]
+    assert result.readouts["own"]["accuracy_matrix"] == own.accuracy_matrix
+    assert result.acc == result.readouts["batchnorm+discriminant"]["acc"] != own.acc
+
+    classifier = load_classifier(result.folder)
+    files = sorted((colours / "test").glob("*/*"))
+    predicted = classifier(classifier.preprocess(files)).argmax(dim=1)
+    right = [
+        classifier.classes[y] == file.parent.name for y, file in zip(predicted, files, strict=True)
+    ]
+    assert 100 * np.mean(right) == pytest.approx(result.acc)

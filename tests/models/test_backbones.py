@@ -1,0 +1,100 @@
+import copy
+
+import pytest
+import torch
+import torchvision
+from timm.models import _builder
+
+from cba_lightning import UserError, load_classifier
+from cba_lightning.models.channels_last import to_channels_last
+from cba_lightning.models.resnet import ResNet
+from tests.support import (
+    PLUGINS,
+    assembled,
+    assert_same_state,
+    confusion_of,
+    copied_state,
+    fit,
+    train,
+)
+
+OWN = ("backbone=custom", "backbone._target_=probes.PlainNet")
+
+
+@pytest.fixture
+def base(tiny):
+    return [*(setting for setting in tiny if not setting.startswith("backbone")), "method=er_cba"]
+
+
+@pytest.mark.parametrize("depth", [18, 34, 50])
+def test_resnets_are_torchvisions_but_for_the_stem(depth):
+    with torch.device("meta"):
+        ours, theirs = ResNet(depth), torchvision.models.get_model(f"resnet{depth}")
+    shapes = [[weight.shape for weight in net.parameters()] for net in (ours, theirs)]
+    assert shapes[0][1:] == shapes[1][1:-2]
+    assert shapes[0][0] == (64, 3, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "backbone",
+    [
+        ("backbone=resnet34", "backbone.width=2", "data.size=16"),
+        ("backbone=resnet50", "backbone.width=2", "data.size=16", "optimizer.lr=0.001"),
+        ("backbone=timm", "backbone.name=test_resnet", "data.size=32"),
+        ("backbone=timm", "backbone.name=test_vit", "data.size=32", "backbone.frozen=true"),
+        ("backbone=timm", "backbone.name=test_convnext", "data.size=32"),
+        (*OWN, "+backbone.hidden=8"),
+    ],
+    ids=lambda backbone: backbone[1],
+)
+def test_cba_trains_on_it_and_the_classifier_loads(base, backbone, colours):
+    result = train(*base, *backbone, config_dir=PLUGINS)
+    assert any(row.get("cba/gradient_inner_product") for row in result.curves)
+    classifier = load_classifier(result.folder)
+    assert confusion_of(classifier, colours) == result.diagnostics["confusion_matrix"]
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(tiny):
+    learner, data = assembled(*tiny, "method=clser_cba", "backbone.frozen=true")
+    backbone, head = copied_state(learner.model.backbone), learner.model.head.weight.clone()
+    fit(learner.train(), data.stream)
+    assert_same_state(learner.model.backbone, backbone)
+    assert not torch.equal(learner.model.head.weight, head)
+
+
+def test_pretrained_weights_bring_their_normalisation_and_load_without_the_hub(base, monkeypatch):
+    loads = []
+    monkeypatch.setattr(_builder, "load_pretrained", lambda model, **_: loads.append(model))
+    timm = ("backbone=timm", "backbone.name=test_vit.r160_in1k", "backbone.pretrained=true")
+    classifier = load_classifier(train(*base, *timm, "data.size=16").folder)
+    assert len(loads) == 1
+    assert classifier.network.mean.flatten().tolist() == [127.5] * 3
+
+
+@pytest.mark.parametrize(
+    ("backbone", "message"),
+    [
+        (("backbone=timm", "backbone.name=resnett18"), "not in timm. Did you mean resnet18"),
+        (("backbone=timm", "backbone.name=resnet18.typo"), "typo"),
+        (("backbone=timm", "backbone.name=test_convnext"), "fails on .* 8 px"),
+        (("backbone=timm", "backbone.name=test_resnet", "backbone.pretrained=true"), "be built"),
+        (("backbone=custom", "backbone._target_=probes.Unpooled"), r"not \(2, 3, 8, 8\)"),
+        ((*OWN, "+backbone.hiden=8"), "Did you mean backbone.hidden"),
+    ],
+)
+def test_unusable_backbones_are_refused(base, backbone, message):
+    with pytest.raises(UserError, match=message):
+        train(*base, *backbone, config_dir=PLUGINS)
+
+
+@pytest.mark.parametrize("width", [2, 4, 6])
+def test_narrow_strided_projections_train_in_channels_last(width):
+    torch.manual_seed(0)
+    plain = ResNet(width=width).double()
+    fast = to_channels_last(copy.deepcopy(plain).float())
+    images = torch.randn(8, 3, 17, 17)
+    expected = plain(images.double())
+    for _ in range(5):  # The fault that this guards against is a crash of the process.
+        features = fast(images.contiguous(memory_format=torch.channels_last))
+        features.square().sum().backward()
+    torch.testing.assert_close(features.double(), expected, rtol=1e-3, atol=1e-4)

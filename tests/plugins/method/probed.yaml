@@ -1,0 +1,2 @@
+_target_: probes.Probed
+crash: false

@@ -1,0 +1,53 @@
+"""A user's own code, as the tests need it. The environment steers it without changing the run."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from cba_lightning.methods.der import DER
+
+
+def hold():
+    """Say that the moment has come, and wait until the test has sent its signal."""
+    marker = Path(os.environ["PROBE_MARKER"] + f"-{os.getpid()}")
+    marker.touch()
+    while marker.exists():
+        time.sleep(0.02)
+
+
+def held_fsync(descriptor, fsync=os.fsync):
+    os.fsync = fsync
+    hold()
+    fsync(descriptor)
+
+
+class Probed(DER):
+    def __init__(self, crash=False):
+        super().__init__()
+        self.crash = crash
+
+    def batches(self, step):
+        time.sleep(float(os.environ.get("PROBE_SLEEP", 0)))
+        if self.crash and not os.environ.get("PROBE_MENDED"):
+            raise RuntimeError("a bug in the user's method")
+        if os.environ.get("PROBE_STEP") == str(step.index):
+            hold()
+        if os.environ.get("PROBE_SAVE") == str(step.index):
+            os.fsync = held_fsync
+        return super().batches(step)
+
+
+class PlainNet(nn.Sequential):
+    """No BatchNorm, and dropout, which draws from torch's own generator."""
+
+    def __init__(self, image_size, hidden=16):
+        layers = nn.Linear(3 * image_size**2, hidden), nn.Tanh(), nn.Dropout(0.2)
+        super().__init__(nn.Flatten(), *layers)
+
+
+class Unpooled(nn.Module):
+    def forward(self, images):
+        return torch.relu(images)

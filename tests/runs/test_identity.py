@@ -1,0 +1,109 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from cba_lightning import UserError, compose, load_result
+from cba_lightning.config.checks import check
+from cba_lightning.data.catalog import open_dataset
+from cba_lightning.learner import Learner
+from cba_lightning.runs import identity, provenance
+from cba_lightning.runs.plan import plan_run
+from tests.support import outcome, train
+
+
+def plan(*overrides, config_dir=None):
+    config = check(compose("data=digits", *overrides, config_dir=config_dir))
+    return plan_run(config, open_dataset(config.data))
+
+
+def name(*overrides, config_dir=None):
+    return plan(*overrides, config_dir=config_dir).folder.path.name
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("method=er_cba", "method=er cba.enabled=true"),
+        ("buffer=200", "buffer=0.2k"),
+        ("method=er", "method=er cba.lr=0.5"),
+        ("method=sgd", "method=sgd buffer=7 replay.batch_size=3"),
+        ("eval.predict=average+discriminant", "eval.predict=discriminant+batchnorm+average"),
+        ("", "out=x device=cpu wandb.mode=disabled log_every=3 data.cache=c checkpoint_seconds=1"),
+    ],
+)
+def test_the_same_run(one, other):
+    assert name(*one.split()) == name(*other.split())
+
+
+def test_settings_that_matter_give_another_run_and_only_the_seed_keeps_the_group():
+    changes = [
+        *("seed=0", "seed=1", "method=er", "cba.lr=0.5", "optimizer.lr=0.1", "precision=fp32"),
+        *("stream.blur=10", "backbone.width=3", "eval.every=7", "data.validation=0.1"),
+    ]
+    plans = [plan(change) for change in changes]
+    assert len({one.folder for one in plans}) == len(changes)
+    assert [one.group == plans[0].group for one in plans] == [True, True] + [False] * 8
+
+
+def test_a_setting_added_later_keeps_earlier_names(monkeypatch):
+    monkeypatch.setitem(identity._NEUTRAL, "newer", 0)
+    settings = plan().settings
+    names = [
+        identity.run_name(settings | more, "", None) for more in ({}, {"newer": 0}, {"newer": 1})
+    ]
+    assert names[0] == names[1] != names[2]
+
+
+def test_a_users_method_source_is_part_of_the_run_and_its_helpers_are_watched(tmp_path):
+    (tmp_path / "method").mkdir()
+    (tmp_path / "method/mine.yaml").write_text("_target_: edited.Mine\nname: <b>x</b>/..\n")
+    source = "import helper\nfrom cba_lightning.methods.er import ER\nclass Mine(ER): ...\n"
+
+    def planned(source, helper):
+        (tmp_path / "edited.py").write_bytes(source.encode())
+        (tmp_path / "helper.py").write_text(helper)
+        return plan("method=mine", config_dir=tmp_path)
+
+    try:
+        first = planned(source, "")
+        assert first.folder.path.name.startswith("_b_x_b_-digits")
+        assert planned(source.replace("\n", "\r\n"), "").folder == first.folder
+        assert planned(source + "# edited\n", "").folder != first.folder
+        helped = planned(source, "RATE = 2\n")
+        assert (helped.folder, helped.sources != first.sources) == (first.folder, True)
+    finally:
+        del sys.modules["edited"], sys.modules["helper"]
+
+
+def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch, caplog):
+    first = train(*tiny)
+    files = sorted(file.name for file in first.folder.glob("[!.]*"))
+    assert files == ["predictor.safetensors", "result.json"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "training_step", lambda *_: pytest.fail("trained again"))
+        assert train(*tiny) == first
+        assert "code has changed" not in caplog.text
+        patch.setattr(provenance, "_package_digest", lambda: "other")
+        assert train(*tiny) == first
+        assert "code has changed" in caplog.text
+    again = train(*tiny, "rerun=true")
+    assert outcome(again) == outcome(first)
+    assert load_result(first.folder).seconds == again.seconds != first.seconds
+
+
+def test_a_failed_repeat_keeps_the_earlier_result_out_of_the_tables(tiny, monkeypatch):
+    first = train(*tiny)
+    monkeypatch.setattr(Learner, "training_step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(*tiny, "rerun=true")
+    assert load_result(first.folder / "previous-result.json") == first
+    assert json.loads((first.folder / "status.json").read_text())["state"] == "failed"
+    assert not (first.folder / "result.json").exists()
+
+
+def test_a_result_from_a_later_release_is_refused():
+    Path("result.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="format 2, from a later release"):
+        load_result(".")

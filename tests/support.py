@@ -1,0 +1,143 @@
+"""Helpers that many tests share."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cba_lightning import assemble, compose, run, runner
+from cba_lightning.config.checks import check
+from cba_lightning.config.store import options
+from cba_lightning.data.catalog import open_dataset
+from cba_lightning.learner import Learner
+from cba_lightning.runs.plan import plan_run
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = ROOT / "docs/examples"
+PLUGINS = ROOT / "tests/plugins"
+METHODS = options("method")
+COLOURS = {
+    "blue": (30, 30, 220),
+    "cyan": (30, 220, 220),
+    "green": (30, 220, 30),
+    "pink": (220, 30, 220),
+    "red": (220, 30, 30),
+    "yellow": (220, 220, 30),
+}
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
+    return path
+
+
+def write_colour_classes(root, colours=COLOURS, train=10, test=4):
+    """A class for each colour, of 8x8 images with a little noise."""
+    rng = np.random.default_rng(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in colours.items():
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = (colour + rng.integers(-30, 31, (8, 8, 3))).astype(np.uint8)
+                Image.fromarray(pixels).save(root / split / name / f"{index}.png")
+    return root
+
+
+def train(*overrides, config_dir=None):
+    return run(compose(*overrides, config_dir=config_dir))
+
+
+def dataset_of(*overrides):
+    return open_dataset(check(compose(*overrides)).data)
+
+
+def assembled(*overrides, config_dir=None):
+    """The learner and the data of a run that has not begun."""
+    config = check(compose(*overrides, config_dir=config_dir))
+    plan = plan_run(config, open_dataset(config.data))
+    data = assemble.build_data(plan.config, plan.dataset, torch.device("cpu"))
+    return assemble.build_learner(plan.config, plan.dataset, data, bf16=False), data
+
+
+def fit(learner, batches, *callbacks):
+    with runner._quiet_lightning():
+        runner._trainer(torch.device("cpu"), list(callbacks)).fit(learner, iter(batches))
+
+
+def copied_state(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def assert_same_state(module, state):
+    torch.testing.assert_close(dict(module.state_dict()), state, rtol=0, atol=0)
+
+
+def outcome(result):
+    """All of a result that an interruption, or a setting of no consequence, must leave alone."""
+    varying = ("seconds", "cost", "config", "environment")
+    kept = {key: value for key, value in vars(result).items() if key not in varying}
+    return kept | {"passes": (result.cost["forward"], result.cost["backward"])}
+
+
+def signal_after(monkeypatch, steps, number=signal.SIGTERM):
+    """Raise the signal in each of these steps. Returns the steps at which it has been raised."""
+    real, raised = Learner.training_step, []
+
+    def interrupted(self, batch):
+        real(self, batch)
+        if batch.step in steps:
+            raised.append(batch.step)
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(Learner, "training_step", interrupted)
+    return raised
+
+
+def confusion_of(classifier, root):
+    """The confusion matrix of an exported classifier on a folder's test images."""
+    folders = (root / "test" / name for name in classifier.classes)
+    predictions = (classifier(classifier.preprocess(f.iterdir())).argmax(dim=1) for f in folders)
+    return [labels.bincount(minlength=len(classifier.classes)).tolist() for labels in predictions]
+
+
+def start(*arguments, module="cba_lightning", python=sys.executable, env=None, **options):
+    return subprocess.Popen(
+        [python, "-m", module, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, timeout=900):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def command(*arguments, status=0, **options):
+    done = finish(start(*arguments, **options))
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def wait_for(condition, process, timeout=600):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process.poll() is None, finish(process)
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
