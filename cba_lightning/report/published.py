@@ -1,0 +1,96 @@
+"""The paper's figures, and whether a group of runs may stand beside them.
+
+published.csv holds Tables 6 to 10 and 12 of the supplement to Wang et al., "CBA: Improving Online
+Continual Learning via Continual Bias Adaptor" (ICCV 2023, arXiv 2308.06925).
+"""
+
+import csv
+from dataclasses import asdict
+from functools import cache
+from importlib.resources import files
+
+from cba_lightning.config.components import METHODS, PlainSGD, ResNet
+from cba_lightning.report.collect import as_setting
+from cba_lightning.report.grouping import Group
+
+_KEYS = ("data", "stream.blur", "buffer", "method", "replay.batch_size", "cba.batch_size")
+_NO_MATTER = ("precision", "eval.", "method.name", "data.fingerprint", "data.test_share")
+_BY_DATASET = {  # tasks, the adaptor's rate, training images
+    "cifar10": (5, 0.001, 50_000),
+    "cifar100": (10, 0.01, 50_000),
+    "tinyimagenet": (10, 0.01, 100_000),
+}
+_PROTOCOL = {
+    "data.validation": 0,
+    "data.size": None,
+    "data.skip_unreadable": False,
+    "stream.class_order": "label",
+    "stream.batch_size": 32,
+    "stream.epochs": 1,
+    "stream.updates": 1,
+    "augment.padding": 4,
+    "augment.flip": True,
+    "cba.width": 256,
+    "cba.period": 5,
+    "cba.virtual_lr": 0.03,
+    **{f"backbone.{key}": value for key, value in asdict(ResNet(name="resnet18")).items()},
+    **{f"optimizer.{key}": value for key, value in asdict(PlainSGD()).items()},
+}
+# Table 11, on an RTX 2080 Ti, for CIFAR-10 with 200 slots: seconds per task, and MB.
+_COST = {
+    "er": (27.87, 1517),
+    "er_cba": (29.74, 1615),
+    "der": (39.52, 1665),
+    "der_cba": (40.03, 1779),
+}
+
+
+def published(group: Group) -> dict[str, float]:
+    """By figure, with "task 1" and so on. Empty unless the runs follow the paper throughout."""
+    if not _follows_the_paper(group):
+        return {}
+    key = tuple(group.settings.get(name, "") for name in _KEYS)
+    figures = dict(_table().get(key, {}))
+    if key[:3] == ("cifar10", "0", "200") and key[3] in _COST and set(key[4:]) <= {"32", ""}:
+        figures["seconds_per_task"], figures["peak_memory_mb"] = _COST[key[3]]
+    return figures
+
+
+@cache
+def _table() -> dict[tuple[str, ...], dict[str, float]]:
+    columns = ("data", "blur_percent", "buffer", "method", "replay_batch", "outer_batch")
+    table = {}
+    # Where Tables 10 and 12 disagree the later row stands: Table 10's 42.32 looks like a misprint.
+    for row in csv.DictReader(
+        files(__package__).joinpath("published.csv").read_text().splitlines()
+    ):
+        figures = {name: float(row[name]) for name in ("acc", "fm") if row[name]}
+        for index, value in enumerate(row["final_task_accuracies"].split()):
+            figures[f"task {index + 1}"] = float(value)
+        table[tuple(row[name] for name in columns)] = figures
+    return table
+
+
+def _follows_the_paper(group: Group) -> bool:
+    settings = group.settings
+    schemas = [schema for schema in METHODS if schema._target_ == settings["method._target_"]]
+    if not schemas or settings["data"] not in _BY_DATASET:
+        return False
+    tasks, adaptor_lr, images = _BY_DATASET[settings["data"]]
+    paper = {
+        **_PROTOCOL,
+        **{f"method.{key}": value for key, value in asdict(schemas[0]()).items()},
+        "stream.tasks": tasks,
+        "cba.lr": adaptor_lr,
+    }
+    return (
+        group.runs[0].images == (images, 10_000)
+        # The one `eval` setting that changes ACC: the paper scores the method's own prediction.
+        and settings["eval.predict"] == "null"
+        and schemas[0].__name__.lower() == settings["method.name"].replace("_", "")
+        and all(
+            key in paper and as_setting(paper[key]) == value
+            for key, value in settings.items()
+            if key not in (*_KEYS, "cba.enabled") and not key.startswith(_NO_MATTER)
+        )
+    )

@@ -1,0 +1,185 @@
+"""What the tables hold, apart from any file format."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cba_lightning.report.estimates import Estimate, estimate, paired_gain
+from cba_lightning.report.grouping import Group, describe, differing
+from cba_lightning.report.published import published
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    best: Callable[[Iterable[float]], float] | None = max
+    decimals: int = 2
+    spread: bool = True
+
+
+METRICS = {
+    "acc": Measure("ACC"),
+    "fm": Measure("FM", min),
+    "bwt": Measure("BWT"),
+    "anytime_acc": Measure("Anytime"),
+    "worst_case_acc": Measure("Worst case"),
+    "task_il_acc": Measure("Task-IL"),
+}
+_COSTS = {
+    "seconds_per_task": Measure("Seconds per task", min),
+    "peak_memory_mb": Measure("Peak MB", min, decimals=0, spread=False),
+    "parameters": Measure("Parameters", None, decimals=0, spread=False),
+    "forward": Measure("Images forward", None, decimals=0, spread=False),
+    "backward": Measure("Images backward", None, decimals=0, spread=False),
+}
+
+Column = tuple[str, Measure]  # the runs' setting, and what is measured
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: Estimate
+    published: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    baseline: str | None = None  # Set in a row of gains.
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    notes: list[str] = field(default_factory=list)
+    columns: dict[Column, None] = field(default_factory=dict)
+    rows: dict[Row, dict[Column, Cell]] = field(default_factory=lambda: defaultdict(dict))
+
+    def put(
+        self, row: Row, column: Column, value: Estimate | None, paper: float | None = None
+    ) -> None:
+        if value is not None:
+            self.columns[column] = None
+            self.rows[row][column] = Cell(value, paper)
+
+    def ordered_rows(self) -> list[Row]:
+        """Each row of gains directly under the row that it belongs to."""
+        place = {label: i for i, label in enumerate(dict.fromkeys(row.label for row in self.rows))}
+        return sorted(self.rows, key=lambda row: (place[row.label], row.baseline is not None))
+
+    def best_values(self) -> dict[Column, float]:
+        """For each column that has a best, and more than one value to choose from."""
+        means = defaultdict(list)
+        for row, cells in self.rows.items():
+            for column, cell in cells.items():
+                if row.baseline is None:
+                    means[column].append(cell.value.mean)
+        return {
+            column: column[1].best(values)
+            for column, values in means.items()
+            if column[1].best and len(values) > 1
+        }
+
+
+def by_column(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    columns = defaultdict(list)
+    for group in groups:
+        columns[group.column].append(group)
+    return columns
+
+
+def build_tables(
+    groups: Sequence[Group], baselines: dict[Group, list[Group]], metrics: Sequence[str]
+) -> list[Table]:
+    tables = [_summary(groups, baselines, metrics)]
+    for number, (column, members) in enumerate(by_column(groups).items(), start=1):
+        tables += [
+            _per_task(Table(f"tasks-{number}", f"Final accuracy on each task: {column}"), members),
+            _readouts(Table(f"readouts-{number}", f"Readouts: {column}"), members),
+            _cost(Table(f"cost-{number}", f"Cost: {column}"), members),
+        ]
+    return [table for table in tables if table.rows]
+
+
+def _summary(
+    groups: Sequence[Group], baselines: dict[Group, list[Group]], metrics: Sequence[str]
+) -> Table:
+    table = Table("summary", "Results, in percent", _summary_notes(groups))
+    for group in groups:
+        paper = published(group)
+        for metric in metrics:
+            column, values = (group.column, METRICS[metric]), group.values(metric)
+            table.put(Row(group.row), column, estimate([*values.values()]), paper.get(metric))
+            for baseline in baselines[group]:
+                gain = paired_gain(values, baseline.values(metric))
+                table.put(Row(group.row, baseline.name), column, gain)
+    return table
+
+
+def _summary_notes(groups: Sequence[Group]) -> list[str]:
+    notes = [
+        "Mean ± standard deviation over n seeds. Gains are differences paired by seed, with a 95% "
+        "interval; a negative gain in FM means less forgetting."
+    ]
+    columns = by_column(groups)
+    between = differing(groups)
+    for column, members in columns.items():
+        inside = differing(members)
+        shared = {key: value for group in members for key, value in group.settings.items()}
+        keys = sorted(between - inside - {"data"})
+        if unsaid := [key for key in keys if describe(shared, [key]) not in column.split(", ")]:
+            silent = {"stream.blur": "0", "data.validation": "0"}
+            if text := describe(
+                shared, [key for key in unsaid if silent.get(key) != shared.get(key)]
+            ):
+                notes.append(f"{column} also has {text}.")
+    if any(group.settings["data.validation"] != "0" for group in groups):
+        notes.append("With data.validation, held-out training images are scored, not the test set.")
+    if readout := {group.settings["eval.predict"] for group in groups} - {"null"}:
+        notes.append(f"With eval.predict, a readout gives ACC: {', '.join(sorted(readout))}.")
+    offline = {g.settings["method.name"] for g in groups} & {"ssil", "icarl", "lucir", "bic"}
+    if offline:
+        notes.append(
+            f"Not strictly online: {', '.join(sorted(offline))}. These need task boundaries, and "
+            "read a task's data again at its end."
+        )
+    packages = {run.code[0] for group in groups for run in group.runs}
+    if len(packages) > 1 or any(len({run.code for run in g.runs}) > 1 for g in groups):
+        notes.append("Warning: these runs were made by different versions of the code.")
+    return notes
+
+
+def _per_task(table: Table, groups: Sequence[Group]) -> Table:
+    for group in sorted(groups, key=lambda group: -len(group.runs[0].matrix[-1])):
+        paper = published(group)
+        for index, values in enumerate(zip(*(run.matrix[-1] for run in group.runs), strict=True)):
+            column = ("", Measure(f"Task {index + 1}", spread=False))
+            table.put(Row(group.row), column, estimate(values), paper.get(f"task {index + 1}"))
+        accuracies = estimate([*group.values("acc").values()])
+        table.put(Row(group.row), ("", METRICS["acc"]), accuracies, paper.get("acc"))
+    return table
+
+
+def _readouts(table: Table, groups: Sequence[Group]) -> Table:
+    table.notes.append("Not part of the paper's protocol. own is the method's own prediction.")
+    for group in groups:
+        for name in group.runs[0].readouts:
+            for metric in ("acc", "fm"):
+                values = [run.readouts[name][metric] for run in group.runs]
+                defined = [value for value in values if value is not None]
+                table.put(Row(group.row), (name, METRICS[metric]), estimate(defined))
+    return table
+
+
+def _cost(table: Table, groups: Sequence[Group]) -> Table:
+    devices = sorted({run.device for group in groups for run in group.runs})
+    table.notes.append(f"Training alone, without evaluation. Measured on: {'; '.join(devices)}.")
+    for group in groups:
+        paper = published(group)
+        for figure, measure in _COSTS.items():
+            values = estimate([*group.values(figure).values()])
+            table.put(Row(group.row), ("", measure), values, paper.get(figure))
+    if any(cell.published for cells in table.rows.values() for cell in cells.values()):
+        table.notes.append("The paper measured on an RTX 2080 Ti.")
+    return table

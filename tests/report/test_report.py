@@ -1,0 +1,281 @@
+import copy
+import csv
+import dataclasses
+import html.parser
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scipy.stats import ttest_rel
+
+from cba_lightning import compose
+from cba_lightning.config.checks import check
+from cba_lightning.report import formats
+from cba_lightning.report.__main__ import main
+from cba_lightning.report.collect import collect
+from cba_lightning.report.grouping import pool
+from cba_lightning.report.published import published
+from tests.support import train
+
+ODD_NAMES = ["<b>x</b>", "=1+1", "a_b&c%", "[$x^2$]|\\é猫"]
+
+
+@pytest.fixture(scope="module")
+def template(tiny, tmp_path_factory):
+    return train(*tiny, f"out={tmp_path_factory.mktemp('template')}")
+
+
+@pytest.fixture
+def add(template):
+    """Writes a real result again, under other settings and with chosen accuracies."""
+
+    def add(overrides, accuracies, **changes):
+        config = dataclasses.asdict(check(compose("data=cifar100", *overrides.split())))
+        del config["grids"]
+        for seed, acc in (
+            accuracies.items() if isinstance(accuracies, dict) else enumerate(accuracies)
+        ):
+            folder = Path("runs", str(len(list(Path("runs").glob("*")))))
+            folder.mkdir(parents=True)
+            config = copy.deepcopy(config) | {"seed": seed}
+            dataclasses.replace(template, config=config, acc=acc, fm=100 - acc, **changes).write(
+                folder
+            )
+        return folder
+
+    return add
+
+
+@pytest.fixture
+def cells(monkeypatch):
+    """The summary's ACC cells, by row, baseline and column. Figures have a test of their own."""
+    monkeypatch.setattr("cba_lightning.report.output.plots", lambda groups: [])
+
+    def cells(*arguments):
+        main(["runs", *arguments])
+        with open("report/tables/summary.csv", newline="") as file:
+            rows = [row for row in csv.DictReader(file) if row["measure"] == "ACC"]
+        return {(row["row"], row["gain_over"], row["column"]): row for row in rows}
+
+    return cells
+
+
+COLUMN = "cifar100, buffer=5000"
+
+
+def test_means_and_gains_paired_by_seed(add, cells, capsys):
+    add("method=er", [10.0, 20.0, 30.0, 99.0])
+    add("method=er_cba", {2: 35.0, 0: 11.0, 1: 23.0, 7: 99.0})
+    table = cells()
+    plain, gain = table["er", "", COLUMN], table["er_cba", "er", COLUMN]
+    assert (float(plain["mean"]), plain["seeds"]) == (39.75, "4")
+    assert float(plain["deviation"]) == pytest.approx(40.335055)
+    interval = ttest_rel([11, 23, 35], [10, 20, 30]).confidence_interval()
+    assert (float(gain["mean"]), gain["seeds"]) == (3, "3")
+    assert (float(gain["low"]), float(gain["high"])) == pytest.approx(tuple(interval))
+    assert "+3.00 [-1.97, +7.97] (n=3)" in capsys.readouterr().out
+
+    markdown = Path("report/tables/summary.md").read_text()
+    assert markdown.count("**") == 4
+    assert "| er_cba | **42.00** ± 39.24 (n=4) | **58.00**" in markdown
+    with open("report/runs.csv") as file:
+        assert sorted(float(row["acc"]) for row in csv.DictReader(file))[:3] == [10, 11, 20]
+
+
+def test_one_seed_gives_no_deviation_and_no_interval(add, cells):
+    add("method=er", [10.0])
+    add("method=er_cba", [12.0])
+    gain = cells()["er_cba", "er", COLUMN]
+    assert (gain["mean"], gain["deviation"], gain["low"]) == ("2.0", "", "")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("optimizer.lr=0.1", "optimizer=adamw", "backbone.width=16", "backbone=resnet34"),
+        *("cba.period=2", "method.logit_weight=1", "precision=fp32", "eval.every=7"),
+        *("buffer=200", "stream.blur=30", "stream.class_order=9", "data.validation=0.1"),
+    ],
+)
+def test_runs_that_differ_are_never_pooled_and_the_difference_is_shown(add, cells, change):
+    add("method=der_cba", {0: 10.0})
+    add(f"method=der_cba {change}", {1: 20.0})
+    table = cells()
+    assert sorted(row["mean"] for row in table.values()) == ["10.0", "20.0"]
+    assert [row["mean"] for key, row in table.items() if change in " ".join(key)] == ["20.0"]
+
+
+def test_other_data_or_another_source_of_a_method_is_not_pooled(add, cells):
+    add("method=er", {0: 10.0})
+    add("method=er", {1: 20.0}, data_fingerprint="other")
+    add("method=er", {2: 30.0}, sources={"package": "", "method": "edited", "user": None})
+    labels = {row["mean"]: key[0] for key, row in cells().items()}
+    assert len(labels) == 3
+    assert "data.fingerprint=other" in labels["20.0"]
+    assert "method.source=edited" in labels["30.0"]
+    assert "different versions of the code" in Path("report/tables/summary.md").read_text()
+
+
+def test_a_difference_between_columns_is_noted(add, cells):
+    add("method=er buffer=200 backbone.width=16", [10.0])
+    add("method=er", [20.0])
+    assert [key[0] for key in cells()] == ["er", "er"]
+    assert "buffer=200 also has backbone.width=16" in Path("report/tables/summary.md").read_text()
+
+
+def test_a_class_order_that_follows_the_seed_is_pooled(add):
+    add("method=er stream.class_order=seed", [1.0, 2.0])
+    add("method=er stream.class_order=5", {5: 3.0})
+    add("method=er stream.class_order=1", [4.0, 5.0])
+    assert sorted([*g.values("acc").values()] for g in pool(collect([Path("runs")])[0])) == [
+        [1, 2, 3],
+        [4, 5],
+    ]
+
+
+def test_filters_rows_columns_and_baseline(add, cells):
+    for slots in (200, 500):
+        for method, acc in (("er", 10), ("der", 14)):
+            add(f"method={method} buffer={slots}", [acc + slots / 100, acc + slots / 100])
+    assert list(cells("--where", "buffer=0.2k", "method=der,bic", "seed=1")) == [
+        ("der", "", "cifar100, buffer=200")
+    ]
+    turned = cells("--rows", "buffer", "--columns", "method", "--baseline", "der")
+    assert turned["buffer=500", "", "der"]["mean"] == "19.0"
+    assert turned["buffer=200", "der", "er"]["mean"] == "-4.0"
+    for arguments, message in [
+        (["--where", "bufer=1"], "Did you mean buffer"),
+        (["--where", "buffer=1"], "No run has buffer=1"),
+        (["--baseline", "ER"], "Did you mean er"),
+        (["--metrics", "ACC"], "Did you mean acc"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            cells(*arguments)
+
+
+FULL = {"images": {"train": 50_000, "test": 10_000}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "acc"),
+    [
+        ("method=der_cba", 26.47),
+        ("method=ssil precision=fp32 eval.every=5 eval.readouts=[average]", 25.60),
+        ("method=rar data=cifar10 buffer=200 stream.blur=30", 53.90),
+        ("method=er_cba data=cifar10 buffer=200 replay.batch_size=24 cba.batch_size=8", 38.12),
+        ("method=er_cba data=cifar10 buffer=200", 37.27),
+        ("method=bic", None),
+        ("method=der_cba backbone.width=16", None),
+        ("method=der_cba cba.lr=0.001", None),
+        ("method=der method.logit_weight=0.3", None),
+        ("method=der method.name=er", None),
+        ("method=er stream.class_order=seed", None),
+        ("method=er optimizer.momentum=0.9", None),
+        ("method=er data.validation=0.1", None),
+        ("method=er eval.predict=average", None),
+    ],
+)
+def test_published_value_stands_only_beside_the_papers_settings(add, overrides, acc):
+    add(overrides, [1.0], **FULL)
+    (group,) = pool(collect([Path("runs")])[0])
+    assert published(group).get("acc") == acc
+
+
+def test_published_value_is_shown_but_not_beside_a_subset(add, cells):
+    add("method=er", [1.0], **FULL)
+    add("method=der", [1.0])
+    assert [row["published"] for row in cells().values()] == ["22.73", ""]
+    assert "paper 19.26" in Path("report/tables/tasks-1.md").read_text()
+
+
+def test_failed_unfinished_unreadable_and_copied_runs_are_listed(add, cells, capsys):
+    good = add("method=er", [10.0])
+    shutil.copytree(good, "runs/copy")
+    content = json.loads((good / "result.json").read_text())
+    files = {
+        "failed/status.json": '{"state": "failed", "message": "loss is <b>NaN</b>"}',
+        "killed/status.json": '{"state": "running"}',
+        "cut/result.json": json.dumps(content)[:200],
+        "list/result.json": "[]",
+        "nan/result.json": json.dumps(content | {"acc": float("nan")}),
+        "text/result.json": json.dumps(content | {"acc": "12"}),
+        "hollow/result.json": json.dumps(content | {"config": {}}),
+    }
+    for name, text in files.items():
+        Path("runs", name).parent.mkdir()
+        Path("runs", name).write_text(text)
+    assert [row["seeds"] for row in cells().values()] == ["1"]
+    listed = dict(line.split(": ")[1::-1] for line in capsys.readouterr().err.splitlines())
+    assert listed == {
+        "runs/copy": "duplicate",
+        "runs/failed": "failed",
+        "runs/killed": "unfinished",
+        **{f"runs/{name}": "unreadable" for name in ("cut", "list", "nan", "text", "hollow")},
+    }
+    assert "loss is &lt;b&gt;NaN" in Path("report/index.html").read_text()
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts, self.links = set(), [], []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture
+def odd_report(add):
+    for name in ODD_NAMES:
+        for slots in (200, 500):
+            folder = add(f"method=er buffer={slots}", [10.0], classes=[*ODD_NAMES, "_e", "f"])
+            content = json.loads((folder / "result.json").read_text())
+            content["config"]["method"]["name"] = name
+            (folder / "result.json").write_text(json.dumps(content))
+    main(["runs", "--baseline", "=1+1"])
+    return Path("report")
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
+    page = Page((odd_report / "index.html").read_text())
+    assert set(ODD_NAMES) <= set(page.texts)
+    assert not page.tags & {"b", "script", "link"}
+    names = [f"{kind}-{n}" for kind in ("anytime", "matrices", "confusion") for n in (1, 2)]
+    for name in [*names, "buffer-1"]:
+        assert (odd_report / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert (odd_report / f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert [link[:10] for link in page.links if link[0] != "#"] == ["data:image"] * 7
+    for file in odd_report.rglob("*.csv"):
+        with file.open(newline="") as opened:
+            cells = [cell for row in csv.reader(opened) for cell in row]
+        assert "'=1+1" in cells
+        assert not any(cell.startswith("=") for cell in cells)
+    assert r"\<b\>x\</b\>" in (odd_report / "tables/summary.md").read_text()
+
+    (odd_report / "figures/mine.png").touch()
+    main(["runs", "--where", "buffer=200"])
+    left = {file.stem for file in odd_report.glob("figures/*")}
+    assert left == {"anytime-1", "matrices-1", "confusion-1", "mine"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
+@pytest.mark.usefixtures("cells")
+def test_latex_compiles(odd_report):
+    assert formats.escape_latex("a_b&c%") in (odd_report / "tables/summary.tex").read_text()
+    compiler = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
+    done = subprocess.run(compiler, cwd=odd_report / "tables", capture_output=True)
+    assert done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+def test_the_report_imports_no_torch():
+    script = "import sys, cba_lightning.report.__main__; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
