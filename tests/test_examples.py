@@ -1,0 +1,87 @@
+"""The worked examples in docs/examples, which live outside the package."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import cba_lightning
+from cba_lightning import UserError, compose
+from tests.support import EXAMPLES, ROOT, assembled, command, fit, train
+
+
+def test_mir_replays_the_candidates_whose_loss_rises_most(tiny):
+    learner, data = assembled(*tiny, "method=mir", config_dir=EXAMPLES)
+    method, checked = learner.double().method, []
+    real_batches, real_interference = method.batches, method.interference
+    drawn = []
+    method.interference = lambda *batches: drawn.append(batches[1]) or real_interference(*batches)
+
+    def batches(step):
+        model, made = copy.deepcopy(learner.model), real_batches(step)
+        if step.index > 3:
+            candidates, stream = drawn[-1], made["stream"]
+            before = F.cross_entropy(model(candidates.images), candidates.labels, reduction="none")
+            F.cross_entropy(model(stream.images), stream.labels).backward()
+            torch.optim.SGD(model.parameters(), 0.03).step()
+            after = F.cross_entropy(model(candidates.images), candidates.labels, reduction="none")
+            worst = (after - before).argsort(descending=True)[:4]
+            checked.append(torch.equal(made["replay"].images, candidates.images[worst]))
+        return made
+
+    method.batches = batches
+    fit(learner, data.stream)
+    assert checked == [True] * 11
+    assert learner.model.backbone[1].num_batches_tracked == 15 + 14
+
+
+def test_scr_trains_its_projection_and_not_the_head(tiny):
+    learner, data = assembled(*tiny, "method=scr", config_dir=EXAMPLES)
+    weights = (learner.method.projection[0].weight, learner.model.head.weight)
+    before = [weight.clone() for weight in weights]
+    fit(learner, data.stream)
+    assert [torch.equal(*pair) for pair in zip(weights, before, strict=True)] == [False, True]
+
+
+def test_scr_predicts_by_nearest_mean_and_refuses_cba(tiny):
+    assert train(*tiny, "method=scr", "buffer=60", config_dir=EXAMPLES).acc == 100
+    with pytest.raises(UserError, match="does not suit scr: its loss ignores the head"):
+        compose("method=scr", "cba.enabled=true", config_dir=EXAMPLES)
+
+
+@pytest.mark.slow
+def test_own_methods_run_in_a_sweep_and_get_their_gains(tiny):
+    sweep = ("-m", "--config-dir", EXAMPLES, *tiny, "method=er,mir,scr", "cba.enabled=false,true")
+    done = command(*sweep, status=1)
+    assert "6 jobs: 5 done, 1 failed" in done.stdout
+    assert "its loss ignores the head" in done.stdout
+    table = command("runs", "--baseline", "er", module="cba_lightning.report").stdout
+    labels = [line.split("   ")[0].strip() for line in table.splitlines()]
+    for name in ("er_cba", "mir", "mir_cba", "scr"):
+        assert labels[labels.index(name) + 1] == "Gain over er"
+
+
+def test_plain_loop_learns_without_lightning_or_hydra():
+    script = (
+        f"import runpy, sys; loop = runpy.run_path({str(EXAMPLES / 'plain_loop.py')!r});"
+        "print(len(loop['adaptor'].optimizer.state), *sorted(sys.modules))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    accuracy, rest = done.stdout.split(os.linesep, 1)
+    trained, *modules = rest.split()
+    assert float(accuracy.split()[1]) > 40  # Without replay, only the last fifth would be right.
+    assert trained == "4"
+    assert not {"lightning", "hydra", "omegaconf"} & set(modules)
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = (ROOT / "docs/api.md").read_text()
+    for name in cba_lightning.__all__:
+        assert getattr(cba_lightning, name).__name__ == name
+        assert f"`{name}" in manual
