@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cba_lightning.cli.console import refusals_exit
+from cba_lightning.cli.imports import import_heavy
 from cba_lightning.data.scan import scan
 from cba_lightning.errors import UserError
 from cba_lightning.spreadsheet import as_text
@@ -52,12 +53,12 @@ def _image_files(path: Path) -> list[str]:
 
 
 def _predict(run: Path, files: list[str], unreadable: list[str]) -> Iterator[tuple[str, str, str]]:
+    load_classifier = import_heavy("trained").load_classifier
     import numpy as np
     import torch
 
     from cba_lightning.data.decode import decode_files, describe
     from cba_lightning.hardware import choose_device
-    from cba_lightning.trained import load_classifier
 
     device = choose_device("auto")
     classifier = load_classifier(run).to(device).requires_grad_(False)

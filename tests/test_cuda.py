@@ -1,6 +1,5 @@
 """The same code on a GPU."""
 
-
 import pytest
 import torch
 

@@ -9,8 +9,9 @@ from omegaconf import DictConfig
 
 from cba_lightning.cli.console import refusals_exit, show_messages
 from cba_lightning.cli.help import help_text
+from cba_lightning.cli.imports import import_heavy
 from cba_lightning.cli.sweep import Sweep
-from cba_lightning.config.composition import compose, hydra_session, use_config_dir
+from cba_lightning.config.composition import compose, hydra_session, quote_paths, use_config_dir
 from cba_lightning.config.store import CONF, register_schemas
 from cba_lightning.errors import UserError
 
@@ -24,14 +25,16 @@ def main() -> None:
         print(help_text())
         return
     show_messages()
-    overrides = arguments.overrides
+    overrides = quote_paths(arguments.overrides)
+    # Hydra's own parser rejects a flag between two overrides.
+    sys.argv[1:] = [*overrides, *(word for word in sys.argv[1:] if word not in arguments.overrides)]
     with refusals_exit():
         folder = use_config_dir(Path(arguments.config_dir)) if arguments.config_dir else None
         only_shows = any(
             getattr(arguments, flag) for flag in ("cfg", "info", "hydra_help", "shell_completion")
         )
         if only_shows or arguments.config_path or arguments.config_name:
-            _hand_to_hydra(overrides)
+            _hand_to_hydra()
         elif arguments.multirun or arguments.dry_run or arguments.prepare:
             with hydra_session():
                 sweep = Sweep(overrides, folder)
@@ -41,26 +44,21 @@ def main() -> None:
                     return sweep.prepare()
                 if sweep.is_grid:
                     return sweep.launch()
-            _hand_to_hydra(overrides)  # Another sweeper, such as Optuna's, chooses the jobs.
+            _hand_to_hydra()  # Another sweeper, such as Optuna's, chooses the jobs.
         else:
             if compose(*overrides, config_dir=folder).grids:
                 raise UserError("This experiment is a sweep. Add -m to run it, or --dry-run.")
-            _hand_to_hydra(overrides)
+            _hand_to_hydra()
 
 
-def _hand_to_hydra(overrides: list[str]) -> None:
-    # Hydra's own parser rejects a flag between two overrides.
-    flags = [word for word in sys.argv[1:] if word not in overrides]
-    sys.argv[1:] = [*overrides, *flags]
+def _hand_to_hydra() -> None:
     register_schemas()
     hydra.main(str(CONF), "config", version_base="1.3")(_run_one)()
 
 
 def _run_one(config: DictConfig) -> float:
-    from cba_lightning.runner import run
-
     with refusals_exit():
-        result = run(config)
+        result = import_heavy("runner").run(config)
     print(result.summary())
     print(f"Result: {result.folder / 'result.json'}")
     return result.acc

@@ -20,6 +20,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from cba_lightning.cli.grid import as_overrides, expand, parse_axes
+from cba_lightning.cli.imports import import_heavy
 from cba_lightning.cli.workers import count_workers, run_job, stopping_workers
 from cba_lightning.config.checks import check
 from cba_lightning.config.composition import explained, search_path
@@ -168,10 +169,7 @@ class Sweep:
     def _plan(self, overrides: list[str], download: bool) -> "Plan":
         with explained(overrides, self._config_dir):
             config = check(self._compose(overrides))
-
-        from cba_lightning.data.catalog import open_dataset
-        from cba_lightning.runs.plan import plan_run
-
+        open_dataset = import_heavy("data.catalog").open_dataset
         key = astuple(config.data)
         if key not in self._datasets:
             try:
@@ -180,7 +178,7 @@ class Sweep:
                 self._datasets[key] = error
         if isinstance(dataset := self._datasets[key], UserError):
             raise dataset
-        return plan_run(config, dataset)
+        return import_heavy("runs.plan").plan_run(config, dataset)
 
     def _report(self, jobs: list[Job], labels: list[str], finished: bool = False) -> None:
         for job, label in zip(jobs, labels, strict=True):

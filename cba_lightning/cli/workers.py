@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from cba_lightning.cli.console import show_messages
+from cba_lightning.cli.imports import import_heavy
 from cba_lightning.config.composition import use_config_dir
 from cba_lightning.errors import UserError
 from cba_lightning.runs.folder import RunFolder
@@ -28,9 +29,8 @@ SECONDS_TO_SAVE = 60
 
 def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> str | None:
     """Train one run. Return why it failed, as text, since not every exception can be pickled."""
+    run = import_heavy("runner").run
     import torch
-
-    from cba_lightning.runner import run
 
     show_messages()
     if config_dir:

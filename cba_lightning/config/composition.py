@@ -9,6 +9,7 @@ from pathlib import Path
 
 import hydra
 import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -22,7 +23,7 @@ def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> D
     """The settings that these command-line overrides give, checked."""
     folder = None if config_dir is None else use_config_dir(Path(config_dir))
     with hydra_session(), explained(overrides, folder):
-        config = hydra.compose("config", [*search_path(folder), *overrides])
+        config = hydra.compose("config", [*search_path(folder), *quote_paths(overrides)])
         check(config)
         return config
 
@@ -34,11 +35,24 @@ def hydra_session() -> Iterator[None]:
         yield
 
 
+def quote_paths(overrides: Sequence[str]) -> list[str]:
+    """Hydra reads accents and brackets only inside quotes, and paths often have them."""
+
+    def quote(override: str) -> str:
+        key, _, value = override.partition("=")
+        is_path = key in ("data.root", "data.cache", "out") and not re.search(r"^['\"]|\$\{", value)
+        needs_quotes = re.search(r"[^\w /\\.,:~+*@%$?|-]", value, re.ASCII)
+        return f"{key}={_quoted(value)}" if is_path and needs_quotes else override
+
+    return [quote(override) for override in overrides]
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def search_path(folder: Path | None) -> list[str]:
-    if folder is None:
-        return []
-    escaped = str(folder).replace("'", r"\'")
-    return [f"hydra.searchpath=['file://{escaped}']"]
+    return [] if folder is None else [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
 
 
 def use_config_dir(folder: Path) -> Path:
@@ -93,8 +107,8 @@ def _explain(error: BaseException, folder: Path | None) -> str:
         return _explain_missing(error, folder)
     if isinstance(error, OverrideParseException):
         return (
-            f"{error.override} cannot be read as name=value. A value with brackets, commas or "
-            "accents needs quotes that reach Hydra: \"data.root='my photos (2)'\"."
+            f"{error.override} cannot be read as name=value. A value with brackets or accents "
+            "needs quotes that reach Hydra: \"stream.class_order=['café','tea']\"."
         )
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} lists several values. Add -m to sweep them, or drop the comma."

@@ -77,6 +77,14 @@ def test_bad_settings_are_named_in_a_line_or_two(overrides, message):
     assert len(str(refusal.value).splitlines()) <= 2
 
 
+@pytest.mark.parametrize(
+    "path",
+    ["my photos", "~/Fotos/café", "archive (2)", "Ann's [new] #1", r"C:\Users\José", "2024", "a=b"],
+)
+def test_paths_need_no_quotes_for_hydra(path):
+    assert checked(f"data.root={path}").data.root == path
+
+
 @pytest.mark.parametrize("base", ["er", "der", "rar", "clser"])
 def test_a_cba_method_is_its_baseline_with_the_switch_on(base):
     assert checked(f"method={base}_cba") == checked(f"method={base}", "cba.enabled=true")

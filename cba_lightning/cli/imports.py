@@ -1,0 +1,21 @@
+"""Imports torch and what comes with it, once the settings are known to be good."""
+
+import gc
+import importlib
+from functools import cache
+from types import ModuleType
+
+
+@cache
+def import_heavy(name: str) -> ModuleType:
+    """A module of this package, imported without the garbage collector.
+
+    Importing torch and Lightning makes very many objects that live as long as the process. The
+    collector would walk them again and again, during the import and once more at exit.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module(f"cba_lightning.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
