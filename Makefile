@@ -29,7 +29,9 @@ test-slow: .venv/installed-dev ## Run the tests with real processes, wheels and 
 	$(BIN)/python -m pytest -m slow
 
 test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, slurm-wlm and munge)
-	unshare --net --uts sh -c 'ip link set lo up && hostname localhost && $(BIN)/python -m pytest -m slurm'
+	@# getaddrinfo resolves nothing for Slurm while 127.0.0.1 is the only address.
+	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
+		&& hostname localhost && $(BIN)/python -m pytest -m slurm tests/cli/test_slurm.py'
 
 bench: .venv/installed ## Time a training step beside two plain PyTorch loops
 	$(BIN)/python -m experiments.benchmarks.step

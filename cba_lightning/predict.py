@@ -1,11 +1,9 @@
 """Classify images with a finished run, and write CSV: file, class, confidence."""
 
 import argparse
-import contextlib
 import csv
 import io
 import itertools
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,8 +29,7 @@ def main(argv: list[str] | None = None) -> None:
         rows = _predict(arguments.run, files, unreadable)
         csv.writer(table, lineterminator="\n").writerows([("file", "class", "confidence"), *rows])
         if arguments.output is None:
-            with contextlib.suppress(BrokenPipeError):
-                print(table.getvalue(), end="", file=sys.stdout)
+            print(table.getvalue(), end="")
         else:
             try:
                 arguments.output.write_text(table.getvalue(), "utf-8", "backslashreplace")

@@ -1,6 +1,7 @@
 """How every command reports: messages on stderr, and a refusal without a traceback."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,5 +22,8 @@ def refusals_exit() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)

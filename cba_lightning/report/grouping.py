@@ -1,9 +1,10 @@
 """Pools runs that differ in their seed alone, and gives each pool a row and a column of its own."""
 
+import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cba_lightning.config.components import METHODS
@@ -25,6 +26,7 @@ class Group:
     row: str = ""
     column: str = ""
     variant: str = ""  # What sets it apart beyond the rows' and columns' own settings.
+    unsaid: Settings = field(default_factory=dict)  # The same, where it has the usual value.
 
     @property
     def name(self) -> str:
@@ -91,8 +93,13 @@ def arrange(
         group.column = describe(group.settings, columns, hide_zeros=True)
         by_column[group.column].append(group)
     extra = sorted(set().union(*map(differing, by_column.values())) - {*rows, *columns})
+    usual = _usual_values(groups, extra)
     for group in groups:
-        variant = describe(group.settings, [k for k in extra if _applies(k, group, groups)])
+        keys = [key for key in extra if _applies(key, group, groups)]
+        group.unsaid = {
+            key: usual[key] for key in keys if (key, group.settings.get(key)) in usual.items()
+        }
+        variant = describe(group.settings, [key for key in keys if key not in group.unsaid])
         group.variant = f" ({variant})" if variant else ""
         group.row = describe(group.settings, rows) + group.variant
 
@@ -131,6 +138,14 @@ def describe(settings: Settings, keys: Iterable[str], hide_zeros: bool = False) 
     return ", ".join(parts)
 
 
+def _usual_values(groups: Sequence[Group], keys: Sequence[str]) -> Settings:
+    """Values that over two thirds of the groups share: a note says them once, and no label does."""
+    counts = Counter(item for group in groups for item in group.settings.items())
+    return {
+        key: value for (key, value), n in counts.items() if key in keys and 3 * n > 2 * len(groups)
+    }
+
+
 def _follows_from_name(key: str, groups: Sequence[Group]) -> bool:
     part, _, leaf = key.partition(".")
     name = "data" if part == "data" else f"{part}.name"
@@ -165,4 +180,6 @@ def _sort_key(key: str, value: str) -> tuple[float, list[Any]]:
         base = value.removesuffix("_cba").replace("_", "")
         rank = _METHOD_ORDER.index(base) if base in _METHOD_ORDER else len(_METHOD_ORDER)
         return rank, natural_key(value)
+    if (key, value) == ("buffer", "0"):
+        return math.inf, []  # The bounds come after the methods that they bound.
     return _number(value) or 0, natural_key(value)

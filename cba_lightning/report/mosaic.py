@@ -56,9 +56,10 @@ def mosaic(tiles: Sequence[Tile], x_label: str, y_label: str, scale: str, top: f
         shown = range(len(ticks) // 5 - 1, len(ticks), len(ticks) // 5)
     offsets = np.array([(index + 0.5) * side / len(ticks) for index in shown])
     labels = [ticks[index] for index in shown]
+    in_last_row = len(tiles) - across * (down - 1)
     axes.set_xticks(
-        np.add.outer(np.arange(across) * pitch_x, offsets).ravel(),
-        labels * across,
+        np.add.outer(np.arange(in_last_row) * pitch_x, offsets).ravel(),
+        labels * in_last_row,
         rotation=90 * (longest > 3),
     )
     axes.set_yticks(np.add.outer(np.arange(down) * pitch_y, side - offsets).ravel(), labels * down)

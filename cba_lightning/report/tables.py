@@ -122,18 +122,20 @@ def _summary_notes(groups: Sequence[Group]) -> list[str]:
         "Mean ± standard deviation over n seeds. Gains are differences paired by seed, with a 95% "
         "interval; a negative gain in FM means less forgetting."
     ]
-    columns = by_column(groups)
-    between = differing(groups)
-    for column, members in columns.items():
-        inside = differing(members)
+    if usual := {key: value for group in groups for key, value in group.unsaid.items()}:
+        notes.append(f"Unless a row says otherwise: {describe(usual, sorted(usual))}.")
+    goes_without_saying = {"stream.blur": "0", "data.validation": "0", **usual}
+    between = differing(groups) - {"data"}
+    for column, members in by_column(groups).items():
         shared = {key: value for group in members for key, value in group.settings.items()}
-        keys = sorted(between - inside - {"data"})
-        if unsaid := [key for key in keys if describe(shared, [key]) not in column.split(", ")]:
-            silent = {"stream.blur": "0", "data.validation": "0"}
-            if text := describe(
-                shared, [key for key in unsaid if silent.get(key) != shared.get(key)]
-            ):
-                notes.append(f"{column} also has {text}.")
+        keys = [
+            key
+            for key in sorted(between - differing(members))
+            if goes_without_saying.get(key) != shared.get(key)
+            and describe(shared, [key]) not in column.split(", ")
+        ]
+        if text := describe(shared, keys):
+            notes.append(f"{column} also has {text}.")
     if any(group.settings["data.validation"] != "0" for group in groups):
         notes.append("With data.validation, held-out training images are scored, not the test set.")
     if readout := {group.settings["eval.predict"] for group in groups} - {"null"}:

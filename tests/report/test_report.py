@@ -119,6 +119,13 @@ def test_other_data_or_another_source_of_a_method_is_not_pooled(add, cells):
     assert "different versions of the code" in Path("report/tables/summary.md").read_text()
 
 
+def test_a_usual_value_is_said_once_and_the_exception_is_labelled(add, cells):
+    for overrides in ("method=er", "method=der", "method=rar", "method=rar optimizer.lr=0.1"):
+        add(overrides, [10.0])
+    assert [key[0] for key in cells()] == ["er", "der", "rar", "rar (optimizer.lr=0.1)"]
+    assert "otherwise: optimizer.lr=0.03." in Path("report/tables/summary.md").read_text()
+
+
 def test_a_difference_between_columns_is_noted(add, cells):
     add("method=er buffer=200 backbone.width=16", [10.0])
     add("method=er", [20.0])
