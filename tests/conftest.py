@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -27,6 +28,7 @@ def _isolated(tmp_path_factory):
         # The networks here are too small to gain from threads, and bits can depend on their number.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        gc.freeze()  # Or every collection would walk all that importing torch has made.
         yield
 
 

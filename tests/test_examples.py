@@ -65,6 +65,7 @@ def test_own_methods_run_in_a_sweep_and_get_their_gains(tiny):
         assert labels[labels.index(name) + 1] == "Gain over er"
 
 
+@pytest.mark.slow
 def test_plain_loop_learns_without_lightning_or_hydra():
     script = (
         f"import runpy, sys; loop = runpy.run_path({str(EXAMPLES / 'plain_loop.py')!r});"

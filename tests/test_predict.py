@@ -15,6 +15,7 @@ def result(tiny):
     return train(*tiny, "method=der_cba", "optimizer.lr=0.003")
 
 
+@pytest.mark.slow
 def test_command_gives_the_runs_accuracy(result, colours):
     done = command(result.folder, colours / "test", module="cba_lightning.predict")
     rows = list(csv.DictReader(done.stdout.splitlines()))

@@ -85,6 +85,7 @@ def seat_of_a_new_worker(folder):
     return take_seat(folder)[0]
 
 
+@pytest.mark.slow
 def test_each_worker_keeps_a_seat_of_its_own(tmp_path):
     assert take_seat(tmp_path)[0] == take_seat(tmp_path)[0] == 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

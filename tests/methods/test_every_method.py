@@ -44,6 +44,7 @@ def test_losses_are_the_stored_ones(quick, name):
     assert losses == pytest.approx(json.loads(STORED.read_text())[name], rel=2e-4, abs=2e-6)
 
 
+@pytest.mark.slow
 @every_method
 def test_evaluation_and_logging_leave_training_alone(quick, name):
     watching = [["eval.every=1", "eval.batch_size=5"], ["eval.every=5", "wandb.mode=offline"]]
@@ -55,6 +56,7 @@ def test_evaluation_and_logging_leave_training_alone(quick, name):
         assert train(*quick, *overrides).weights_sha256 == unwatched.weights_sha256
 
 
+@pytest.mark.slow
 @every_method
 def test_resuming_gives_the_unbroken_run(quick, name, monkeypatch):
     readouts = [] if name in ("sgd", "joint") else ["eval.readouts=[average+nearest_mean]"]
@@ -82,6 +84,7 @@ def test_exported_classifier_has_the_runs_accuracy(quick, colours):
     assert confusion_of(classifier, colours) == result.diagnostics["confusion_matrix"]
 
 
+@pytest.mark.slow
 @every_method
 def test_one_class_a_task_and_a_single_task(quick, name):
     # Batches of 32 make every task smaller than a batch, and 500 slots exceed every quota.
