@@ -2,12 +2,16 @@
 
 import base64
 import io
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
+from multiprocessing import get_context
 from pathlib import Path
 
 import jinja2
 import matplotlib
+from matplotlib.figure import Figure
 
 from cba_lightning.errors import UserError
 from cba_lightning.report import formats
@@ -54,15 +58,25 @@ def _contents(
     yield "tables/all.tex", formats.latex_document(table.name for table in tables)
 
     figures = []
-    with matplotlib.rc_context(STYLE):
-        for plot in plots(groups):
-            for suffix in ("pdf", "png"):
-                image = io.BytesIO()
-                plot.figure.savefig(image, format=suffix)
-                yield f"figures/{plot.name}.{suffix}", image.getvalue()
-            width = round(plot.figure.get_figwidth() * _SCREEN_PIXELS_PER_INCH)
-            figures.append((plot.caption, base64.b64encode(image.getvalue()).decode(), width))
+    # Drawing takes most of a report's time, so each figure is drawn while the next is laid out.
+    workers = min(4, os.cpu_count() or 1)
+    with matplotlib.rc_context(STYLE), ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        drawings = [(plot, pool.submit(_draw, plot.figure)) for plot in plots(groups)]
+    for plot, drawing in drawings:
+        pdf, png = drawing.result()
+        yield f"figures/{plot.name}.pdf", pdf
+        yield f"figures/{plot.name}.png", png
+        width = round(plot.figure.get_figwidth() * _SCREEN_PIXELS_PER_INCH)
+        figures.append((plot.caption, base64.b64encode(png).decode(), width))
 
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True)
     yield "index.html", page.render(runs=len(runs), grids=grids, figures=figures, problems=problems)
+
+
+def _draw(figure: Figure) -> tuple[bytes, bytes]:
+    pdf, png = io.BytesIO(), io.BytesIO()
+    with matplotlib.rc_context(STYLE):
+        figure.savefig(pdf, format="pdf")
+        figure.savefig(png, format="png")
+    return pdf.getvalue(), png.getvalue()
