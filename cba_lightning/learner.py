@@ -13,7 +13,7 @@ from cba_lightning.data.stream import StreamBatch
 from cba_lightning.history import History
 from cba_lightning.methods.base import Batches, Context, Method, Terms
 from cba_lightning.methods.step import Batch, Output, Step
-from cba_lightning.models.batchnorm import counted, frozen_statistics
+from cba_lightning.models.batchnorm import frozen_statistics
 from cba_lightning.models.cost import PassCounter
 from cba_lightning.seeds import generator, seed_globals
 
@@ -120,12 +120,12 @@ class Learner(LightningModule):
         return outputs
 
     def _encode(self, batches: Batches) -> Encoded:
-        encoded = {}
-        for name, batch in batches.items():
-            if batch is not None:
-                with counted(self.model.backbone, batch.passes):
-                    encoded[name] = batch, self.model.features(batch.images)
-        return encoded
+        present = {name: batch for name, batch in batches.items() if batch is not None}
+        features = self.model.features_apart(
+            [batch.images for batch in present.values()],
+            [batch.passes for batch in present.values()],
+        )
+        return dict(zip(present, zip(present.values(), features, strict=True), strict=True))
 
     def _outer_step(self, adaptor: BiasAdaptor, step: Step, encoded: Encoded) -> Terms:
         # The virtual step moves only the head. So the inner step's features serve here too, and

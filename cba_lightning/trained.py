@@ -44,4 +44,5 @@ def load_classifier(run_folder: str | PathLike[str]) -> TrainedClassifier:
     """The run's predictor as it was scored: on the CPU, in eval mode, and without the adaptor."""
     path = Path(run_folder)
     file = path if path.suffix == ".safetensors" else path / PREDICTOR_FILE
-    return TrainedClassifier(*load_predictor(file)).eval()
+    network, classes, side = load_predictor(file)
+    return TrainedClassifier(network.folded(), classes, side).eval()

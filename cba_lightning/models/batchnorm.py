@@ -1,9 +1,10 @@
 """Control over what a forward pass does to BatchNorm's running statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
@@ -41,3 +42,32 @@ def counted(network: nn.Module, times: int) -> Iterator[None]:
     finally:
         for layer, momentum in momenta.items():
             layer.momentum = momentum
+
+
+class SplitBatchNorm2d(nn.BatchNorm2d):
+    """Inside `split`, takes several batches joined, and treats each as if it had come alone."""
+
+    sizes: Sequence[int] = ()
+    passes: Sequence[int] = ()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.sizes or not self.training:
+            return super().forward(input)
+        normalised = []
+        for part, times in zip(input.split(list(self.sizes)), self.passes, strict=True):
+            with counted(self, times):
+                normalised.append(super().forward(part))
+        return torch.cat(normalised)
+
+
+@contextmanager
+def split(network: nn.Module, sizes: Sequence[int], passes: Sequence[int]) -> Iterator[None]:
+    """Give the sizes of the joined batches, and how many times each is `counted`."""
+    layers = [layer for layer in network.modules() if isinstance(layer, SplitBatchNorm2d)]
+    for layer in layers:
+        layer.sizes, layer.passes = sizes, passes
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.sizes = layer.passes = ()

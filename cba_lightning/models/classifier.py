@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from cba_lightning.data.images import ImageSet
+from cba_lightning.models.batchnorm import counted, split
 from cba_lightning.models.channels_last import to_channels_last
+from cba_lightning.models.folding import fold_batchnorm
 
 
 class Classifier(nn.Module):
@@ -48,6 +50,24 @@ class Classifier(nn.Module):
             features: Tensor = self.backbone(inputs)
         return features.to(self.mean.dtype)
 
+    def features_apart(self, batches: Sequence[Tensor], passes: Sequence[int]) -> list[Tensor]:
+        """Each batch's features, as from a pass of its own that is `counted` so many times."""
+        sizes = [len(images) for images in batches]
+        if (
+            getattr(self.backbone, "takes_joined_batches", False)
+            and len(batches) > 1
+            and min(sizes) > 1
+            and len({images.shape[1:] for images in batches}) == 1
+        ):
+            # Filters are then cast and reordered once, and each has one gradient to compute.
+            with split(self.backbone, sizes, passes):
+                return list(self.features(torch.cat(list(batches))).split(sizes))
+        features = []
+        for images, times in zip(batches, passes, strict=True):
+            with counted(self.backbone, times):
+                features.append(self.features(images))
+        return features
+
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
@@ -60,9 +80,17 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def features_of(self, images: ImageSet) -> Tensor:
         """Eval-mode features (N, D) of any number of images. The network is left untouched."""
-        network = self.snapshot() if self.training else self
+        network = self.folded()
         return torch.cat([network.features(pixels) for pixels, _ in images.batches(100)])
 
     def snapshot(self) -> Self:
         """An independent copy in eval mode, without gradients."""
         return copy.deepcopy(self).requires_grad_(False).eval()
+
+    def folded(self) -> Self:
+        """A snapshot that is good only for predicting, and faster at it."""
+        network = self.snapshot()
+        for convolution in fold_batchnorm(network.backbone):
+            if self.bf16:
+                convolution.bfloat16()  # Autocast would do it again for every batch.
+        return network

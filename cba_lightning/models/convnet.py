@@ -2,17 +2,21 @@
 
 from torch import nn
 
+from cba_lightning.models.batchnorm import SplitBatchNorm2d
+
 
 class ConvNet(nn.Sequential):
     """Two convolutions, pooled to a 4x4 grid: images (B, 3, H, W) to 32 * width features."""
 
+    takes_joined_batches = True
+
     def __init__(self, width: int = 16) -> None:
         super().__init__(
             nn.Conv2d(3, width, 3, padding=1, bias=False),
-            nn.BatchNorm2d(width),
+            SplitBatchNorm2d(width),
             nn.ReLU(inplace=True),
             nn.Conv2d(width, 2 * width, 3, padding=1, bias=False),
-            nn.BatchNorm2d(2 * width),
+            SplitBatchNorm2d(2 * width),
             nn.ReLU(inplace=True),
             nn.AdaptiveAvgPool2d(4),
             nn.Flatten(),

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from cba_lightning.models.batchnorm import SplitBatchNorm2d
 from cba_lightning.models.winograd import Conv3x3
 
 _BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
@@ -9,6 +10,8 @@ _BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
 class ResNet(nn.Module):
     """Images (B, 3, H, W) to features: 8 * width of them, or 32 * width at depth 50."""
+
+    takes_joined_batches = True
 
     def __init__(self, depth: int = 18, width: int = 64) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class _Block(nn.Module):
 
 
 def _normalised(convolution: nn.Conv2d) -> list[nn.Module]:
-    return [convolution, nn.BatchNorm2d(convolution.out_channels)]
+    return [convolution, SplitBatchNorm2d(convolution.out_channels)]
 
 
 def _activated(convolution: nn.Conv2d) -> list[nn.Module]:

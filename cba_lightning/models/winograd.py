@@ -52,7 +52,9 @@ class Conv3x3(nn.Conv2d):
             and height % 4 == width % 4 == 0
         ):
             # On a 4x4 map, large tiles would spend their saving on transforming the filters.
-            return _Winograd.apply(input, self.weight, 4 if height > 4 else 2)
+            maps = _Winograd.apply(input, self.weight, 4 if height > 4 else 2)
+            # Folding in a BatchNorm layer gives it a bias.
+            return maps if self.bias is None else maps.add_(self.bias[:, None, None])
         return super().forward(input)
 
 
