@@ -103,4 +103,5 @@ def build_evaluator(config: Config, data: StreamModule, learner: Learner) -> Eva
         batch_size=settings.batch_size,
         readouts=readouts,
         predict=settings.predict or OWN,
+        readouts_each_task=settings.readouts_each_task,
     )

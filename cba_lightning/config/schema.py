@@ -66,6 +66,7 @@ class Eval:
     every: int = setting(50, "steps between anytime evaluations; 0 for none", least=0)
     samples: int = setting(1000, "test images that they score; 0 for all", least=0)
     readouts: list[str] = setting([], "readouts to score too, such as [average+discriminant]")
+    readouts_each_task: bool = setting(True, "false scores them after the last task alone")
     predict: str | None = setting(None, "a readout to use as the run's prediction")
     average_rate: float = setting(0.01, "rate of the weight average", above=0, most=1)
     batch_size: int = setting(100, "images per evaluation pass", least=1)

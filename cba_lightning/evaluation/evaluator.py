@@ -37,13 +37,15 @@ class Evaluator(Callback):
         batch_size: int = 100,
         readouts: Readouts | None = None,
         predict: str = OWN,
+        readouts_each_task: bool = True,
     ) -> None:
-        self.test, self.tasks = test, tasks
+        self.test, self.tasks, self.classes = test, tasks, tasks[-1].classes.stop
         self.every, self.batch_size = every, batch_size
         self.readouts, self.predict = readouts, predict
+        self.readouts_each_task = readouts_each_task
         self.sample = test
         if 0 < samples < len(test):
-            per_class = max(1, samples // tasks[-1].classes.stop)
+            per_class = max(1, samples // self.classes)
             self.sample = test[rank_within_class(test.labels, "anytime sample") < per_class]
 
         self.matrices: dict[str, Matrix] = {}
@@ -94,7 +96,9 @@ class Evaluator(Callback):
     def _add_row(self, predictor: Classifier, batch: StreamBatch) -> None:
         predictors = {OWN: predictor.snapshot()}
         if self.readouts:
-            predictors |= self.readouts.build(predictor, predictors[OWN], batch.task)
+            all_due = self.readouts_each_task or batch.task.classes.stop == self.classes
+            names = [name for name in self.readouts.names if all_due or name == self.predict]
+            predictors |= self.readouts.build(names, predictor, predictors[OWN], batch.task)
         scores = self._score(predictors, self.test, batch)
         for name, score in scores.items():
             self.matrices.setdefault(name, []).append(score.compute()["class_il"])
@@ -112,9 +116,10 @@ class Evaluator(Callback):
         for name, predictor in predictors.items():
             by_backbone[predictor.backbone].append(name)
         seen = images.of_classes(range(batch.task.classes.stop))
-        for pixels, labels in seen.batches(self.batch_size):
-            for names in by_backbone.values():
-                features = predictors[names[0]].features(pixels)
+        for names in by_backbone.values():
+            network = predictors[names[0]].folded()
+            for pixels, labels in seen.batches(self.batch_size):
+                features = network.features(pixels)
                 for name in names:
                     scores[name].update(predictors[name].head(features), labels)
         if any(score.has_nan for score in scores.values()):

@@ -43,11 +43,13 @@ class Readouts:
         if self._weights:
             torch._foreach_lerp_(self._averages, self._weights, max(self.rate, 1 / (index + 1)))
 
-    def build(self, live: Classifier, snapshot: Classifier, task: Task) -> dict[str, Classifier]:
+    def build(
+        self, names: Sequence[str], live: Classifier, snapshot: Classifier, task: Task
+    ) -> dict[str, Classifier]:
         """`live` is the method's predictor, and `snapshot` the copy of it that is being scored."""
         stored = self.buffer.contents()
         networks, features, predictors = {"": snapshot}, {}, {}
-        for name in self.names:
+        for name in names:
             stages = name.split("+")
             fit = _HEADS.get(stages[-1])
             start = "" if stages[0] in _HEADS else stages[0]

@@ -101,3 +101,16 @@ def test_a_named_readout_gives_acc_and_is_what_the_run_keeps(tiny, colours):
         classifier.classes[y] == file.parent.name for y, file in zip(predicted, files, strict=True)
     ]
     assert 100 * np.mean(right) == pytest.approx(result.acc)
+
+
+def test_final_readouts_are_the_last_row_of_the_whole_matrix(tiny):
+    common = (*tiny, "eval.readouts=[average+discriminant]", "eval.predict=nearest_mean")
+    each, final = train(*common), train(*common, "eval.readouts_each_task=false")
+    whole, last = (result.readouts.pop("average+discriminant") for result in (each, final))
+    assert last == whole | {
+        "fm": None,
+        "bwt": None,
+        "accuracy_matrix": whole["accuracy_matrix"][2:],
+    }
+    assert final.readouts == each.readouts
+    assert len(final.accuracy_matrix) == 3
