@@ -148,6 +148,18 @@ class AdamW:
     _target_: str = "torch.optim.AdamW"
     lr: float = setting(0.001, "learning rate", above=0)
     weight_decay: float = setting(0.01, "decoupled weight decay", least=0)
+    fused: bool = setting(True, "update all weights in one kernel")
+
+
+@dataclass
+class Muon:
+    name: str = "muon"
+    _target_: str = "cba_lightning.muon.Muon"
+    lr: float = setting(0.02, "learning rate", above=0)
+    momentum: float = setting(0.9, "Nesterov momentum of the filters", least=0, below=1)
+    ns_steps: int = setting(5, "Newton-Schulz steps", least=1, below=100)
+    adamw_lr: float = setting(0.001, "AdamW's rate, for all but the convolution filters", above=0)
+    weight_decay: float = setting(0.0, "decoupled weight decay", least=0)
 
 
 METHODS: list[type[Method]] = [
@@ -167,6 +179,6 @@ METHODS: list[type[Method]] = [
 COMPONENTS: dict[str, Sequence[type]] = {
     "method": METHODS,
     "backbone": [ResNet, ConvNet, Timm],
-    "optimizer": [PlainSGD, AdamW],
+    "optimizer": [PlainSGD, AdamW, Muon],
 }
 SCHEMAS = [schema for schemas in COMPONENTS.values() for schema in schemas]

@@ -1,0 +1,1 @@
+defaults: [/schema/Muon@_here_, _self_]

@@ -1,0 +1,58 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from cba_lightning.muon import Muon
+from tests.support import METHODS, outcome, signal_after, train
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_filters_move_as_flattened_matrices_and_the_rest_by_adamw(layout):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 12, 1), nn.Flatten(), nn.Linear(12, 5)
+    network = nn.Sequential(*layers).to(memory_format=layout)
+    start = copy.deepcopy(list(network.parameters()))
+    twins = [weight.detach().flatten(min(1, weight.ndim - 1)).clone() for weight in start]
+    filters, others = [twins[0], twins[2]], [twins[1], *twins[3:]]
+    ours = Muon(network.parameters(), lr=0.05, momentum=0.8, adamw_lr=0.01, weight_decay=0.3)
+    theirs = [torch.optim.Muon(filters, 0.05, 0.3, 0.8), torch.optim.AdamW(others, 0.01)]
+    theirs[1].param_groups[0]["weight_decay"] = 0.3
+    for _ in range(3):
+        for weight, twin in zip(network.parameters(), twins, strict=True):
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.reshape(twin.shape).clone()
+        for optimizer in (ours, *theirs):
+            optimizer.step()
+    for weight, twin, first in zip(network.parameters(), twins, start, strict=True):
+        moved = twin.view_as(first) - first
+        # The orthogonalisation runs in bf16, so the columns' order changes its rounding.
+        assert (weight - first - moved).norm() / moved.norm() < (0.02 if first.ndim == 4 else 1e-5)
+
+
+def test_a_frozen_backbone_leaves_adamw_alone(tiny):
+    frozen = (*tiny, "backbone.frozen=true", "optimizer.weight_decay=0")
+    muon, adamw = (train(*frozen, f"optimizer={name}") for name in ("muon", "adamw"))
+    assert muon.weights_sha256 == adamw.weights_sha256
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "der_cba" else pytest.mark.slow) for name in METHODS],
+)
+def test_every_method_resumes_with_muon(tiny, name, monkeypatch):
+    settings = (*tiny, f"method={name}", "optimizer=muon")
+    unbroken = train(*settings)
+    signal_after(monkeypatch, [7])
+    with pytest.raises(SystemExit, match="143"):
+        train(*settings, "out=broken")
+    assert outcome(train(*settings, "out=broken")) == outcome(unbroken)
+
+
+def test_fused_adamw_is_adamw_on_channels_last_filters(tiny):
+    fused, plain = (
+        train(*tiny, "optimizer=adamw", f"optimizer.fused={value}") for value in (True, False)
+    )
+    losses = [[row["loss/total"] for row in result.curves] for result in (fused, plain)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
