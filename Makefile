@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test test-slow test-slurm bench lint format
+.PHONY: help demo test test-slow test-slurm bench gpu lint format
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -33,8 +33,15 @@ test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, 
 	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
 		&& hostname localhost && $(BIN)/python -m pytest -m slurm tests/cli/test_slurm.py'
 
-bench: .venv/installed ## Time a training step beside two plain PyTorch loops
+bench: .venv/installed ## Time steps, evaluation and whole runs beside plain PyTorch loops
 	$(BIN)/python -m experiments.benchmarks.step
+	$(BIN)/python -m experiments.benchmarks.evaluation
+	$(BIN)/python -m experiments.benchmarks.whole_run
+
+gpu: .venv/installed-dev ## Run the CUDA tests, then the benchmark
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	$(BIN)/python -m pytest tests/test_cuda.py
+	$(MAKE) bench
 
 lint: .venv/installed-dev ## Run ruff and mypy
 	$(BIN)/ruff check .

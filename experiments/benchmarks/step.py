@@ -1,4 +1,4 @@
-"""Time a whole training step, at full width on CIFAR-100's shapes, beside two plain loops.
+"""Time a whole training step, at full width on CIFAR-100's shapes, beside the two plain loops.
 
 The loops take turns step by step, so that a change in the machine's speed meets all of them.
 """
@@ -6,81 +6,136 @@ The loops take turns step by step, so that a change in the machine's speed meets
 import argparse
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from lightning import Callback
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
-from cba_lightning import assemble, compose, hardware, runner
-from cba_lightning.config.checks import check
-from cba_lightning.data.images import Dataset, ImageSet
+from cba_lightning import hardware
 from cba_lightning.data.stream import StreamBatch
-from experiments.benchmarks.loops import BATCH, CLASSES, BareLoop, PlainLoop
+from experiments.benchmarks.bare_loop import BATCH, BareLoop, resnet18
+from experiments.benchmarks.noise import noise, run_on
+from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
 
-WARM_UP_STEPS = 2
-PERIOD = 5
+WARM_UP_STEPS = 3
 
 
 class TakingTurns(Callback):
-    """Our step is all the time between two of its turns: data and Lightning are in it."""
+    """Our step is all the time between two turns of the others, and hooks divide it into parts."""
 
-    def __init__(self, loops: dict[str, Any], device: torch.device) -> None:
-        self.loops, self.device = loops, device
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-        self.since = 0.0
+    def __init__(self, method: str, device: torch.device) -> None:
+        self.device = device
+        self.loops: tuple[Any, ...] = ()
+        if method != "rar":
+            self.loops = BareLoop(method.startswith("der"), device), PlainLoop(method, 500, device)
+        pixels = torch.randint(256, (BATCH, 32, 32, 3), dtype=torch.uint8).numpy()
+        self.stream = [(Image.fromarray(image), 0) for image in pixels]
+        size = 2048 if device.type == "cpu" else 8192
+        bf16 = hardware.choose_precision("auto", device) == "bf16"
+        self.matrix = torch.randn(size, size, device=device).to(torch.bfloat16 if bf16 else None)
+        self.steps: list[dict[str, float]] = []
+        self.current: dict[str, float] = defaultdict(float)
+        self.since = time.perf_counter()
 
-    def lap(self, name: str, counts: bool) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+    def lap(self, name: str, *_: Any) -> None:
         now = time.perf_counter()
-        if counts:
-            self.seconds[name].append(now - self.since)
+        self.current[name] += now - self.since
         self.since = now
 
+    def finish(self, name: str) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.lap(name)
+
+    def on_train_start(self, trainer: Any, learner: Any) -> None:
+        learner.model.backbone.register_forward_pre_hook(self.entering_backbone)
+        learner.model.backbone.register_forward_hook(self.leaving_backbone)
+        trainer.optimizers[0].register_step_pre_hook(partial(self.lap, "rest"))
+        trainer.optimizers[0].register_step_post_hook(partial(self.lap, "update"))
+
+    def entering_backbone(self, *_: Any) -> None:
+        self.lap("rest")
+
+    def leaving_backbone(self, _: Any, __: Any, features: torch.Tensor) -> None:
+        self.lap("passes")
+        self.current["image passes"] += len(features) * (3 if features.requires_grad else 1)
+        if features.requires_grad:
+            features.register_hook(partial(self.lap, "rest"))
+
+    def on_after_backward(self, *_: Any) -> None:
+        self.lap("passes")
+
+    def __deepcopy__(self, memo: Any) -> "TakingTurns":
+        return self  # Evaluation copies the backbone with its hooks.
+
     def on_train_batch_end(self, _: Any, __: Any, ___: Any, batch: StreamBatch, ____: int) -> None:
-        counts = batch.task.index > 0
-        self.lap("ours", counts)
-        for name, loop in self.loops.items():
-            loop.step(adapt=batch.step_in_task % PERIOD == 0)
-            self.lap(name, counts)
+        self.finish("rest")
+        step = self.current
+        step["ours"] = step["rest"] + step["passes"] + step["update"]
+        step["outer"] = adapt = batch.task.index > 0 and batch.step_in_task % PERIOD == 0
+        if self.loops:
+            self.loops[0].step()
+            self.finish("bare")
+            self.loops[1].step(self.stream, adapt)
+            self.finish("plain")
+        torch.mm(self.matrix, self.matrix)
+        self.finish("product")
+        # The second task's first step comes after an evaluation.
+        if batch.task.index > 0 and batch.step_in_task > 0:
+            self.steps.append(step)
+        self.current = defaultdict(float)
+
+    def mean(self, name: str) -> float:
+        return fmean(step[name] for step in self.steps)
 
 
-def noise(steps: int) -> Dataset:
-    """A first task that warms up and fills the buffer, and a second of `steps` steps."""
-    labels = np.repeat([0, CLASSES - 1], [WARM_UP_STEPS * BATCH, steps * BATCH])
-    images = ImageSet.of(torch.randint(256, (len(labels), 3, 32, 32), dtype=torch.uint8), labels)
-    names = [str(label) for label in range(CLASSES)]
-    return Dataset(images, images, names, [0.5] * 3, [0.25] * 3, "noise", [], [])
+def operations_per_image() -> int:
+    """Of one forward pass. A backward pass takes twice as many."""
+    with FlopCounterMode(display=False) as counter:
+        resnet18(torch.device("cpu")).eval()(torch.zeros(1, 3, 32, 32))
+    return counter.get_total_flops()
+
+
+def measure(method: str, periods: int, device: torch.device) -> dict[str, str]:
+    turns = TakingTurns(method, device)
+    dataset = noise(WARM_UP_STEPS * BATCH, (1 + periods * PERIOD) * BATCH)
+    run_on(dataset, f"method={method}", callbacks=[turns])
+    ours = turns.mean("ours")
+    rate = 2 * len(turns.matrix) ** 3 / turns.mean("product")
+    floor = turns.mean("image passes") * operations_per_image() / rate
+    row = {"ours, ms": f"{1000 * ours:.1f}"}
+    if turns.loops:
+        row |= {f"{name}, ms": f"{1000 * turns.mean(name):.1f}" for name in ("bare", "plain")}
+        row |= {f"{name} / ours": f"{turns.mean(name) / ours:.2f}" for name in ("bare", "plain")}
+    row |= {"matrix rate, GFLOP/s": f"{rate / 1e9:.0f}", "ours / floor": f"{ours / floor:.2f}"}
+    if method.endswith("_cba"):
+        without = fmean(step["ours"] for step in turns.steps if not step["outer"])
+        row["outer steps add"] = f"{ours / without - 1:.1%}"
+    if device.type == "cpu":  # A GPU runs behind the host, so the hooks would time only launches.
+        row |= {name: f"{turns.mean(name) / ours:.1%}" for name in ("passes", "update", "rest")}
+    return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--periods", type=int, default=2, help="of 5 steps, one with an outer step")
-    steps = PERIOD * parser.parse_args().periods
     device = hardware.choose_device("auto")
-    precision = hardware.choose_precision("auto", device)
-    hardware.prepare(device)
-    print(f"{hardware.device_name(device)}, {precision}; seconds per step, mean of {steps}")
-    print(f"{'':8}{'bare':>8}{'plain':>8}{'ours':>8}{'bare/ours':>11}{'plain/ours':>12}")
-    for method in ("er", "er_cba", "der", "der_cba"):
-        config, dataset = (
-            check(compose("data=cifar100", f"method={method}", "stream.tasks=2")),
-            noise(steps),
-        )
-        data = assemble.build_data(config, dataset, device)
-        learner = assemble.build_learner(config, dataset, data, bf16=precision == "bf16")
-        der, cba = method.startswith("der"), config.cba.enabled
-        turns = TakingTurns(
-            {"bare": BareLoop(der, device), "plain": PlainLoop(der, cba, device)}, device
-        )
-        with runner._quiet_lightning():
-            runner._trainer(device, [turns]).fit(learner, data)
-        bare, plain, ours = (fmean(turns.seconds[name]) for name in ("bare", "plain", "ours"))
-        print(
-            f"{method:8}{bare:8.3f}{plain:8.3f}{ours:8.3f}{bare / ours:11.2f}{plain / ours:12.2f}"
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--periods",
+        type=int,
+        default=3 if device.type == "cpu" else 40,
+        help=f"of {PERIOD} steps, one with an outer step",
+    )
+    periods = parser.parse_args().periods
+    methods = ("er", "er_cba", "der", "der_cba", "rar")
+    rows = {method: measure(method, periods, device) for method in methods}
+    print(f"{hardware.device_name(device)}, {hardware.choose_precision('auto', device)}")
+    print(f"{f'A step, mean of {periods * PERIOD}':22}", *(f"{name:>8}" for name in methods))
+    for figure in rows["er_cba"]:
+        print(f"{figure:22}", *(f"{row.get(figure, ''):>8}" for row in rows.values()))
 
 
 if __name__ == "__main__":
