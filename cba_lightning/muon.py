@@ -1,15 +1,23 @@
-"""Muon (Jordan et al., 2024) for convolution filters, with AdamW for all other parameters."""
+"""Muon (Jordan et al., 2024) for convolution filters, with AdamW for all other parameters.
 
+The update is `torch.optim.Muon`'s on each filter flattened to (out, rest). That class always
+computes in bf16, which on a processor without native bf16 takes longer than the rest of the step.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_QUINTIC = 3.4445, -4.7750, 2.0315
+# Each step magnifies the Gram matrix's rounding errors twelvefold.
+_STEPS_PER_GRAM_MATRIX = 5
+
 
 class Muon(torch.optim.Optimizer):
-    """PyTorch's Muon takes only matrices, so it is given views of the filters as (out, rest)."""
-
     def __init__(
         self,
         params: Iterable[nn.Parameter],
@@ -21,44 +29,70 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         weights = list(params)
         super().__init__(weights, {})
-        self._matrices = {
-            weight: _as_matrix(weight.detach(), like=weight)
-            for weight in weights
-            if weight.ndim == 4
-        }
+        self.lr, self.momentum, self.ns_steps = lr, momentum, ns_steps
+        self.weight_decay = weight_decay
+        self._momenta = {weight: torch.zeros_like(weight) for weight in weights if weight.ndim == 4}
         others = [weight for weight in weights if weight.ndim != 4]
-        # As groups, which unlike plain lists may be empty: a frozen backbone trains no filters.
-        self._parts: dict[str, torch.optim.Optimizer] = {
-            "filters": torch.optim.Muon(
-                [{"params": list(self._matrices.values())}],
-                lr,
-                weight_decay,
-                momentum,
-                ns_steps=ns_steps,
-            ),
-            "others": torch.optim.AdamW(
-                [{"params": others}], adamw_lr, weight_decay=weight_decay, fused=True
-            ),
-        }
+        self._adamw = torch.optim.AdamW(
+            [{"params": others}], adamw_lr, weight_decay=weight_decay, fused=True
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        for weight, matrix in self._matrices.items():
-            matrix.grad = None if weight.grad is None else _as_matrix(weight.grad, like=weight)
-        for part in self._parts.values():
-            part.step()
-        self._parts["filters"].zero_grad()  # Or the views would keep the gradients' memory.
+        self._move_filters()
+        self._adamw.step()
         return loss
 
+    @torch.no_grad()
+    def _move_filters(self) -> None:
+        by_shape = defaultdict(list)
+        for weight, average in self._momenta.items():
+            if weight.grad is not None:
+                average.lerp_(weight.grad, 1 - self.momentum)
+                # The columns' order does not matter, and this one is channels-last memory's.
+                nesterov = weight.grad.lerp(average, self.momentum).permute(0, 2, 3, 1)
+                by_shape[weight.shape].append((weight, nesterov))
+        for alike in by_shape.values():
+            weights, directions = zip(*alike, strict=True)
+            stacked = torch.stack(directions)
+            matrices = orthogonalised(stacked.flatten(2), self.ns_steps)
+            rate = self.lr * math.sqrt(max(1, matrices.shape[1] / matrices.shape[2]))
+            updates = matrices.reshape_as(stacked).permute(0, 1, 4, 2, 3)
+            if self.weight_decay:
+                torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
+            torch._foreach_add_(weights, updates.unbind(), alpha=-rate)
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts.items()}
+        return {"filters": list(self._momenta.values()), "others": self._adamw.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, part in self._parts.items():
-            part.load_state_dict(state_dict[name])
+        for average, saved in zip(self._momenta.values(), state_dict["filters"], strict=True):
+            average.copy_(saved)
+        self._adamw.load_state_dict(state_dict["others"])
 
 
-def _as_matrix(filters: Tensor, like: Tensor) -> Tensor:
-    """Columns in the order of `like`'s memory, which Muon's update does not depend on."""
-    ordered = filters if like.is_contiguous() else filters.permute(0, 2, 3, 1)
-    return ordered.view(len(filters), -1)
+def orthogonalised(matrices: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz steps on (N, rows, columns), which bring singular values close to 1.
+
+    Each step multiplies X by a polynomial of its Gram matrix X X'. So the steps can run on that
+    small square matrix, and the wide X is multiplied once, by the product of the polynomials.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT, steps).mT
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for done in range(0, steps, _STEPS_PER_GRAM_MATRIX):
+        gram = matrices @ matrices.mT
+        product = factor = _polynomial(gram)
+        for _ in range(min(steps - done, _STEPS_PER_GRAM_MATRIX) - 1):
+            gram = factor @ gram @ factor
+            factor = _polynomial(gram)
+            product = factor @ product
+        matrices = product @ matrices
+    return matrices
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    constant, linear, quadratic = _QUINTIC
+    result = torch.baddbmm(gram, gram, gram, beta=linear, alpha=quadratic)
+    result.diagonal(dim1=1, dim2=2).add_(constant)
+    return result

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from cba_lightning.muon import Muon
+from cba_lightning.muon import Muon, orthogonalised
 from tests.support import METHODS, outcome, signal_after, train
 
 
@@ -27,8 +27,28 @@ def test_filters_move_as_flattened_matrices_and_the_rest_by_adamw(layout):
             optimizer.step()
     for weight, twin, first in zip(network.parameters(), twins, start, strict=True):
         moved = twin.view_as(first) - first
-        # The orthogonalisation runs in bf16, so the columns' order changes its rounding.
+        # PyTorch orthogonalises in bf16.
         assert (weight - first - moved).norm() / moved.norm() < (0.02 if first.ndim == 4 else 1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 6, 20])
+@pytest.mark.parametrize("shape", [(16, 144), (32, 27), (1, 9)])
+def test_each_step_applies_the_quintic_to_the_singular_values(shape, steps):
+    torch.manual_seed(0)
+    matrices = torch.randn(3, *shape, dtype=torch.float64)
+    left, values, right = torch.linalg.svd(matrices, full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(orthogonalised(matrices, steps), left * values[:, None] @ right)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 8])
+def test_gradients_of_low_rank_stay_bounded_in_fp32(rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(4, 64, rank) @ torch.randn(4, rank, 576)
+    for steps in (5, 99):
+        assert torch.linalg.matrix_norm(orthogonalised(matrices, steps), ord=2).max() < 1.25
 
 
 def test_a_frozen_backbone_leaves_adamw_alone(tiny):
