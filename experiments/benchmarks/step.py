@@ -21,7 +21,7 @@ from experiments.benchmarks.bare_loop import BATCH, BareLoop, resnet18
 from experiments.benchmarks.noise import noise, run_on
 from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 
 
 class TakingTurns(Callback):
@@ -107,11 +107,11 @@ def measure(method: str, periods: int, device: torch.device) -> dict[str, str]:
     ours = turns.mean("ours")
     rate = 2 * len(turns.matrix) ** 3 / turns.mean("product")
     floor = turns.mean("image passes") * operations_per_image() / rate
-    row = {"ours, ms": f"{1000 * ours:.1f}"}
+    row = {"ours": f"{1000 * ours:.1f} ms"}
     if turns.loops:
-        row |= {f"{name}, ms": f"{1000 * turns.mean(name):.1f}" for name in ("bare", "plain")}
+        row |= {name: f"{1000 * turns.mean(name):.1f} ms" for name in ("bare", "plain")}
         row |= {f"{name} / ours": f"{turns.mean(name) / ours:.2f}" for name in ("bare", "plain")}
-    row |= {"matrix rate, GFLOP/s": f"{rate / 1e9:.0f}", "ours / floor": f"{ours / floor:.2f}"}
+    row |= {"matrix rate": f"{rate / 1e9:.0f} GFLOP/s", "ours / floor": f"{ours / floor:.2f}"}
     if method.endswith("_cba"):
         without = fmean(step["ours"] for step in turns.steps if not step["outer"])
         row["outer steps add"] = f"{ours / without - 1:.1%}"
@@ -126,16 +126,15 @@ def main() -> None:
     parser.add_argument(
         "--periods",
         type=int,
-        default=3 if device.type == "cpu" else 40,
+        default=2 if device.type == "cpu" else 40,
         help=f"of {PERIOD} steps, one with an outer step",
     )
     periods = parser.parse_args().periods
-    methods = ("er", "er_cba", "der", "der_cba", "rar")
-    rows = {method: measure(method, periods, device) for method in methods}
     print(f"{hardware.device_name(device)}, {hardware.choose_precision('auto', device)}")
-    print(f"{f'A step, mean of {periods * PERIOD}':22}", *(f"{name:>8}" for name in methods))
-    for figure in rows["er_cba"]:
-        print(f"{figure:22}", *(f"{row.get(figure, ''):>8}" for row in rows.values()))
+    print(f"A step, mean of {periods * PERIOD}")
+    for method in ("er", "er_cba", "der", "der_cba", "rar"):
+        figures = measure(method, periods, device).items()
+        print(f"{method}:", "; ".join(f"{name} {value}" for name, value in figures), flush=True)
 
 
 if __name__ == "__main__":

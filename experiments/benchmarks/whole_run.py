@@ -1,7 +1,7 @@
 """Time whole runs as real processes, ours and the plain loop's in turn, on random 32 px images.
 
-On a GPU they have CIFAR-100's size. On a CPU, where that takes hours, they have Table 11's five
-tasks and 200 slots, and five steps a task.
+On a GPU they have CIFAR-100's size. On a CPU, where that takes hours, they have two tasks of six
+steps, and Table 11's 200 slots.
 """
 
 import json
@@ -45,7 +45,7 @@ def main() -> None:
         seconds = median(timed("cba_lightning", argument, status=status)[0] for _ in range(3))
         print(f"{argument} answers in {seconds:.2f} s")
 
-    per_class, tasks, slots = (500, 10, 5000) if torch.cuda.is_available() else (8, 5, 200)
+    per_class, tasks, slots = (500, 10, 5000) if torch.cuda.is_available() else (4, 2, 200)
     steps = tasks * (per_class * CLASSES // tasks // BATCH)
     columns = ("run, s", "training", "evaluation", "start and end", "per 312 steps", "peak MB")
     print(f"{f'A run of {steps} steps':20}", *(f"{column:>14}" for column in columns))
