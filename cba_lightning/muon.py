@@ -1,20 +1,21 @@
 """Muon (Jordan et al., 2024) for convolution filters, with AdamW for all other parameters.
 
-The update is `torch.optim.Muon`'s on each filter flattened to (out, rest). That class always
-computes in bf16, which on a processor without native bf16 takes longer than the rest of the step.
+The update is `torch.optim.Muon`'s on each filter flattened to (out, rest). That class takes more
+arithmetic, and computes in bf16 even where that is emulated and takes longer than the whole step.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_QUINTIC = 3.4445, -4.7750, 2.0315
-# Each step magnifies the Gram matrix's rounding errors twelvefold.
-_STEPS_PER_GRAM_MATRIX = 5
+from cba_lightning import hardware
+
+_CONSTANT, _LINEAR, _QUADRATIC = 3.4445, -4.7750, 2.0315
 
 
 class Muon(torch.optim.Optimizer):
@@ -51,7 +52,8 @@ class Muon(torch.optim.Optimizer):
                 average.lerp_(weight.grad, 1 - self.momentum)
                 # The columns' order does not matter, and this one is channels-last memory's.
                 nesterov = weight.grad.lerp(average, self.momentum).permute(0, 2, 3, 1)
-                by_shape[weight.shape].append((weight, nesterov))
+                bf16 = hardware.has_native_bf16(weight.device)
+                by_shape[weight.shape].append((weight, nesterov.bfloat16() if bf16 else nesterov))
         for alike in by_shape.values():
             weights, directions = zip(*alike, strict=True)
             stacked = torch.stack(directions)
@@ -80,19 +82,31 @@ def orthogonalised(matrices: Tensor, steps: int) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, steps).mT
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for done in range(0, steps, _STEPS_PER_GRAM_MATRIX):
-        gram = matrices @ matrices.mT
-        product = factor = _polynomial(gram)
-        for _ in range(min(steps - done, _STEPS_PER_GRAM_MATRIX) - 1):
-            gram = factor @ gram @ factor
-            factor = _polynomial(gram)
-            product = factor @ product
-        matrices = product @ matrices
+    at_once = _steps_per_gram_matrix(matrices)
+    for done in range(0, steps, at_once):
+        matrices = _newton_schulz(matrices, min(steps - done, at_once))
     return matrices
 
 
-def _polynomial(gram: Tensor) -> Tensor:
-    constant, linear, quadratic = _QUINTIC
-    result = torch.baddbmm(gram, gram, gram, beta=linear, alpha=quadratic)
-    result.diagonal(dim1=1, dim2=2).add_(constant)
-    return result
+def _steps_per_gram_matrix(matrices: Tensor) -> int:
+    """Each step magnifies its rounding errors twelvefold. In bf16 only large ones are worth it."""
+    if matrices.dtype != torch.bfloat16:
+        return 5
+    return 3 if matrices.shape[1] >= 256 else 1
+
+
+def _newton_schulz(matrices: Tensor, steps: int) -> Tensor:
+    # A step's factor is `_CONSTANT * I + rest`. Forming that sum would round the diagonal coarsely.
+    times_factor = partial(torch.baddbmm, beta=_CONSTANT)
+    gram = matrices @ matrices.mT
+    rest = torch.baddbmm(gram, gram, gram, beta=_LINEAR, alpha=_QUADRATIC)
+    if steps == 1:
+        return times_factor(matrices, rest, matrices)
+    product = rest.clone()
+    product.diagonal(dim1=1, dim2=2).add_(_CONSTANT)
+    for _ in range(steps - 1):
+        half = times_factor(gram, gram, rest)
+        gram = times_factor(half, rest, half)
+        rest = torch.baddbmm(gram, gram, gram, beta=_LINEAR, alpha=_QUADRATIC)
+        product = times_factor(product, rest, product)
+    return product @ matrices

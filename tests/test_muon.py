@@ -43,12 +43,26 @@ def test_each_step_applies_the_quintic_to_the_singular_values(shape, steps):
     torch.testing.assert_close(orthogonalised(matrices, steps), left * values[:, None] @ right)
 
 
-@pytest.mark.parametrize("rank", [0, 1, 8])
-def test_gradients_of_low_rank_stay_bounded_in_fp32(rank):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rank", [0, 1, 2, 8])
+def test_gradients_of_low_rank_stay_bounded(rank, dtype):
     torch.manual_seed(0)
-    matrices = torch.randn(4, 64, rank) @ torch.randn(4, rank, 576)
+    matrices = torch.randn(1, 256, rank) @ torch.randn(1, rank, 576)
     for steps in (5, 99):
-        assert torch.linalg.matrix_norm(orthogonalised(matrices, steps), ord=2).max() < 1.25
+        result = orthogonalised(matrices.to(dtype), steps).float()
+        assert torch.linalg.matrix_norm(result, ord=2).max() < 1.25
+
+
+@pytest.mark.parametrize("decay", [0, 0.5, 1])
+def test_large_filters_in_bf16_have_at_most_twice_the_error_of_pytorch(decay):
+    torch.manual_seed(0)
+    gradient = torch.randn(256, 256) / torch.arange(1, 257) ** decay @ torch.randn(256, 2304)
+    exact = orthogonalised(gradient[None].double(), 5)
+    weight = torch.zeros_like(gradient)
+    weight.grad = gradient
+    torch.optim.Muon([weight], lr=1, momentum=0).step()
+    ours = orthogonalised(gradient[None].bfloat16(), 5)
+    assert (ours - exact).norm() < 2 * (-weight - exact).norm()
 
 
 def test_a_frozen_backbone_leaves_adamw_alone(tiny):

@@ -1,0 +1,54 @@
+"""Where the time of ER's passes goes on a CPU, by operator, and what an update adds to them."""
+
+import time
+from statistics import median
+
+import torch
+from torch import nn
+
+from cba_lightning import hardware
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.resnet import ResNet
+from cba_lightning.muon import Muon
+from experiments.benchmarks.bare_loop import BATCH, CLASSES
+
+
+def main() -> None:
+    device = torch.device("cpu")
+    hardware.prepare(device)
+    bf16 = hardware.choose_precision("auto", device) == "bf16"
+    model = Classifier(ResNet(), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16)
+    batches = list(torch.randint(256, (2, BATCH, 3, 32, 32), dtype=torch.uint8))
+
+    def passes() -> None:
+        model.zero_grad()
+        model.head(torch.cat(model.features_apart(batches, [1, 1]))).square().mean().backward()
+
+    passes()
+    filters = [weight for weight in model.parameters() if weight.ndim == 4]
+    matrices = [nn.Parameter(weight.detach().flatten(1).clone()) for weight in filters]
+    for matrix in matrices:
+        matrix.grad = torch.randn_like(matrix)
+    turns = {
+        "the passes": passes,
+        "our Muon": Muon(filters).step,
+        "torch.optim.Muon": torch.optim.Muon(matrices).step,
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(9):
+        for name, turn in turns.items():
+            start = time.perf_counter()
+            turn()
+            seconds[name].append(time.perf_counter() - start)
+    print(", ".join(f"{name} {1000 * median(times):.0f} ms" for name, times in seconds.items()))
+
+    with torch.profiler.profile() as profile:
+        for _ in range(5):
+            passes()
+    spent = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
+    for name in sorted(spent, key=spent.__getitem__, reverse=True)[:9]:
+        print(f"{spent[name] / sum(spent.values()):6.1%} {name}")
+
+
+if __name__ == "__main__":
+    main()
