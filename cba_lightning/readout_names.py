@@ -2,15 +2,23 @@
 
 from cba_lightning.errors import UserError, suggest
 
-STAGES = ("average", "batchnorm", "nearest_mean", "discriminant")
+STARTS = ("average", "batchnorm")  # which weights and statistics
+VIEWS = ("blocks", "mirror")  # which features
+HEADS = ("nearest_mean", "discriminant")
+STAGES = (*STARTS, *VIEWS, *HEADS)
 
 
 def canonical_readout(key: str, name: str) -> str:
     stages = set(name.split("+"))
     for stage in stages.difference(STAGES):
         raise UserError(f"{key}: {stage} is not a readout. {suggest(stage, STAGES)}")
-    if {"nearest_mean", "discriminant"} <= stages:
+    if stages.issuperset(HEADS):
         raise UserError(f"{key}: {name} names two classifiers. Make them two readouts.")
+    if "blocks" in stages and stages.isdisjoint(HEADS):
+        raise UserError(
+            f"{key}: {name} gives features that the method's own head cannot read. "
+            "Add +discriminant or +nearest_mean."
+        )
     if "average" in stages:
         stages.discard("batchnorm")  # The weight average always renews the statistics.
     return "+".join(stage for stage in STAGES if stage in stages)

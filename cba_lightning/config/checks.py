@@ -8,9 +8,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from cba_lightning.config.components import COMPONENTS
+from cba_lightning.config.components import COMPONENTS, ResNet
 from cba_lightning.config.fields import check_limits
-from cba_lightning.config.schema import Config, Data
+from cba_lightning.config.schema import Config, Data, Eval
 from cba_lightning.config.targets import check_component, traits_of
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.readout_names import canonical_readout
@@ -35,11 +35,7 @@ def check(composed: DictConfig) -> Config:
     slots = _slots(config.buffer)
     config.buffer = slots if traits.buffer else 0
     config.stream.class_order = _class_order(config.stream.class_order)
-    readouts = {canonical_readout("eval.readouts", name) for name in config.eval.readouts}
-    if config.eval.predict is not None:
-        config.eval.predict = canonical_readout("eval.predict", config.eval.predict)
-        readouts.add(config.eval.predict)
-    config.eval.readouts = sorted(readouts)
+    _check_readouts(config.eval, config.backbone)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):
         raise UserError(f"device={config.device} is not one of auto, cpu, cuda and cuda:N.")
     _check_data(config.data)
@@ -80,6 +76,21 @@ def _class_order(order: Any) -> str | int | list[str]:
     raise UserError(
         f"stream.class_order={order} is not label, seed, a number from 0, or a [list,of,names]."
     )
+
+
+def _check_readouts(settings: Eval, backbone: dict[str, Any]) -> None:
+    readouts = {canonical_readout("eval.readouts", name) for name in settings.readouts}
+    if settings.predict is not None:
+        settings.predict = canonical_readout("eval.predict", settings.predict)
+        readouts.add(settings.predict)
+    settings.readouts = sorted(readouts)
+    has_blocks = backbone["_target_"] == ResNet._target_ and not backbone.get("frozen")
+    for name in settings.readouts:
+        if "blocks" in name.split("+") and not has_blocks:
+            raise UserError(
+                f"The readout {name} needs a built-in ResNet that is not frozen. "
+                f"With backbone={backbone['name']}, leave out blocks."
+            )
 
 
 def _check_data(data: Data) -> None:

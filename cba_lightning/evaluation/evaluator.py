@@ -95,13 +95,13 @@ class Evaluator(Callback):
 
     def _add_row(self, predictor: Classifier, batch: StreamBatch) -> None:
         predictors = {OWN: predictor.snapshot()}
-        if self.readouts:
-            all_due = self.readouts_each_task or batch.task.classes.stop == self.classes
-            names = [name for name in self.readouts.names if all_due or name == self.predict]
-            predictors |= self.readouts.build(names, predictor, predictors[OWN], batch.task)
+        if self.readouts and (self.readouts_each_task or batch.task.classes.stop == self.classes):
+            predictors |= self.readouts.build(predictor, predictors[OWN], batch.task)
         scores = self._score(predictors, self.test, batch)
         for name, score in scores.items():
             self.matrices.setdefault(name, []).append(score.compute()["class_il"])
+        if self.predict not in scores:
+            return
         main = scores[self.predict]
         self.task_il_matrix.append(main.compute()["task_il"])
         self.old_as_new.append(main.old_as_new(batch.task))
@@ -112,11 +112,11 @@ class Evaluator(Callback):
         self, predictors: dict[str, Classifier], images: ImageSet, batch: StreamBatch
     ) -> dict[str, TaskAccuracy]:
         scores = {name: TaskAccuracy(self.tasks).to(images.device) for name in predictors}
-        by_backbone = defaultdict(list)
+        by_features = defaultdict(list)
         for name, predictor in predictors.items():
-            by_backbone[predictor.backbone].append(name)
+            by_features[predictor.backbone, predictor.view].append(name)
         seen = images.of_classes(range(batch.task.classes.stop))
-        for names in by_backbone.values():
+        for names in by_features.values():
             network = predictors[names[0]].folded()
             for pixels, labels in seen.batches(self.batch_size):
                 features = network.features(pixels)

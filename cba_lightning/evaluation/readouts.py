@@ -14,6 +14,7 @@ from cba_lightning.data.tasks import Task
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
+from cba_lightning.readout_names import STARTS, VIEWS
 from cba_lightning.seeds import generator
 
 _HEADS = {"nearest_mean": cosine_mean_head, "discriminant": discriminant_head}
@@ -43,26 +44,25 @@ class Readouts:
         if self._weights:
             torch._foreach_lerp_(self._averages, self._weights, max(self.rate, 1 / (index + 1)))
 
-    def build(
-        self, names: Sequence[str], live: Classifier, snapshot: Classifier, task: Task
-    ) -> dict[str, Classifier]:
+    def build(self, live: Classifier, snapshot: Classifier, task: Task) -> dict[str, Classifier]:
         """`live` is the method's predictor, and `snapshot` the copy of it that is being scored."""
         stored = self.buffer.contents()
         networks, features, predictors = {"": snapshot}, {}, {}
-        for name in names:
+        for name in self.names:
             stages = name.split("+")
             fit = _HEADS.get(stages[-1])
-            start = "" if stages[0] in _HEADS else stages[0]
+            start = stages[0] if stages[0] in STARTS else ""
             if start not in networks:
                 networks[start] = (self._averaged(live) if start == "average" else live).snapshot()
                 rng = generator(self.seed, "readout", task.index)
                 renew_statistics(networks[start], stored[rng.permutation(len(stored))])
-            predictors[name] = networks[start]
+            view = tuple(stage for stage in stages if stage in VIEWS)
+            predictors[name] = network = networks[start].with_view(view)
             if fit:
-                if start not in features:
-                    features[start] = networks[start].features_of(stored)
-                head = fit(features[start], self.buffer.labels[: len(stored)], self.classes)
-                predictors[name] = networks[start].with_head(head)
+                if (start, view) not in features:
+                    features[start, view] = network.features_of(stored)
+                head = fit(features[start, view], self.buffer.labels[: len(stored)], self.classes)
+                predictors[name] = network.with_head(head)
         return predictors
 
     def _averaged(self, predictor: Classifier) -> Classifier:

@@ -5,7 +5,7 @@ B: images; D: features; C: classes.
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ class Classifier(nn.Module):
     """Pixels (B, 3, H, W), from 0 to 255, to logits (B, C).
 
     Only the backbone ever runs in bf16: features, and all that is made from them, are fp32.
+    `view` holds the readout stages that change the features. It is empty in training.
     """
 
     mean: Tensor
@@ -39,15 +40,22 @@ class Classifier(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
         self.bf16 = bf16
+        self.view: tuple[str, ...] = ()
 
     def features(self, images: Tensor) -> Tensor:
         """Pixels to features (B, D)."""
         if len(images) == 1 and self.training:
             # BatchNorm refuses one value per channel. A twin leaves the batch statistics the same.
             return self.features(images.expand(2, -1, -1, -1))[:1]
+        if "mirror" in self.view:
+            return (self._pass(images) + self._pass(images.flip(3))) / 2
+        return self._pass(images)
+
+    def _pass(self, images: Tensor) -> Tensor:
+        backbone: Any = self.backbone
         inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            features: Tensor = self.backbone(inputs)
+            features = (backbone.block_features if "blocks" in self.view else backbone)(inputs)
         return features.to(self.mean.dtype)
 
     def features_apart(self, batches: Sequence[Tensor], passes: Sequence[int]) -> list[Tensor]:
@@ -75,6 +83,12 @@ class Classifier(nn.Module):
         """A classifier that shares this one's backbone."""
         other = copy.copy(self)
         other._modules = {**self._modules, "head": head}
+        return other
+
+    def with_view(self, view: Sequence[str]) -> Self:
+        """A classifier that shares this one's backbone and head."""
+        other = copy.copy(self)
+        other.view = tuple(view)
         return other
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """ResNets for small images: a 3x3 stem, no max-pool, and PyTorch's default initialisation."""
 
+import torch
 from torch import Tensor, nn
 
 from cba_lightning.models.batchnorm import SplitBatchNorm2d
@@ -26,6 +27,14 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.blocks(self.stem(images)).mean(dim=(2, 3))
+
+    def block_features(self, images: Tensor) -> Tensor:
+        """The mean and the maximum of each channel of each block."""
+        maps, pooled = self.stem(images), []
+        for block in self.blocks:
+            maps = block(maps)
+            pooled += [maps.mean(dim=(2, 3)), maps.amax(dim=(2, 3))]
+        return torch.cat(pooled, dim=1)
 
 
 class _Block(nn.Module):

@@ -29,6 +29,7 @@ def save_predictor(path: Path, predictor: Classifier, result: Result, side: int)
         # Any other kind of head is rebuilt by the method that made it.
         "method": None if type(predictor.head) is nn.Linear else result.config["method"],
         "bf16": predictor.bf16,
+        "view": predictor.view,
     }
     # Cloned, as safetensors refuses tensors that share memory.
     tensors = {
@@ -51,12 +52,14 @@ def load_predictor(path: Path) -> tuple[Classifier, list[str], int]:
     check_format(path, description["format"], FORMAT)
 
     classes, side, options = description["classes"], description["side"], description["backbone"]
+    view = description.get("view", ())
     if options["_target_"] == Timm._target_:
         options["pretrained"] = False  # The file has the weights, so nothing is downloaded.
     with torch.random.fork_rng(devices=[]):
         backbone, feature_size = build_backbone(options, side)
         if description["method"] is None:
-            head = nn.Linear(feature_size, len(classes), bias="head.bias" in tensors)
+            inputs = tensors["head.weight"].shape[1] if "blocks" in view else feature_size
+            head = nn.Linear(inputs, len(classes), bias="head.bias" in tensors)
         else:
             tasks = split_classes(len(classes), description["tasks"])
             head = build("method", description["method"]).build_head(feature_size, tasks)
@@ -67,4 +70,4 @@ def load_predictor(path: Path) -> tuple[Classifier, list[str], int]:
         raise UserError(
             f"{path} does not fit {options['_target_']} as it is now: {error}"
         ) from error
-    return predictor, classes, side
+    return predictor.with_view(view), classes, side

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from cba_lightning.data.module import StreamModule
 from cba_lightning.data.stream import StreamBatch
-from cba_lightning.evaluation.evaluator import Evaluator
+from cba_lightning.evaluation.evaluator import OWN, Evaluator
 
 
 class Progress(Callback):
@@ -39,12 +39,15 @@ class Progress(Callback):
         assert self._bar is not None
         task = f"Task {batch.task.index + 1}/{len(self.data.phases)}"
         self._bar.set_description(task, refresh=False)
-        if rows := learner.history.rows:
-            self._bar.set_postfix_str(f"loss {rows[-1]['loss/total']:.3f}", refresh=False)
+        if points := learner.history.rows:
+            self._bar.set_postfix_str(f"loss {points[-1]['loss/total']:.3f}", refresh=False)
         self._bar.update()
         if batch.ends_task:
-            row = self.evaluator.matrices[self.evaluator.predict][-1]
-            self._bar.write(f"{task}: {fmean(row):.2f}% on the classes so far", file=sys.stderr)
+            matrices = self.evaluator.matrices
+            rows = matrices.get(self.evaluator.predict)
+            accuracy = fmean((rows or matrices[OWN])[-1])
+            caveat = "" if rows else ", without the readout"
+            self._bar.write(f"{task}: {accuracy:.2f}% on the classes so far{caveat}", sys.stderr)
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

@@ -90,8 +90,7 @@ class Tracker(Callback):
         for point in evaluator.anytime[self._points :]:
             values |= {"anytime/acc": point["acc"], **_by_task("anytime", point["tasks"])}
         self._rows, self._points = len(learner.history.rows), len(evaluator.anytime)
-        if batch.ends_task:
-            matrix = evaluator.matrices[evaluator.predict]
+        if batch.ends_task and (matrix := evaluator.matrices.get(evaluator.predict)):
             scores = summarise(matrix) | {
                 "task_il": summarise(evaluator.task_il_matrix)["acc"],
                 "old_as_new": evaluator.old_as_new[-1],
@@ -105,7 +104,7 @@ class Tracker(Callback):
         import wandb
 
         def by_task(matrix: Matrix) -> Any:
-            cells = [[i + 1, j + 1, a] for i, row in enumerate(matrix) for j, a in enumerate(row)]
+            cells = [[len(row), j + 1, a] for row in matrix for j, a in enumerate(row)]
             return wandb.Table(columns=["after_task", "task", "accuracy"], data=cells)
 
         names = result.classes

@@ -10,7 +10,7 @@ from cba_lightning.data.images import ImageSet
 from cba_lightning.evaluation.evaluator import Evaluator
 from cba_lightning.evaluation.readouts import Readouts, renew_statistics
 from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
-from tests.support import assembled, fit, train
+from tests.support import assembled, confusion_of, fit, train
 
 
 @pytest.fixture
@@ -106,11 +106,41 @@ def test_a_named_readout_gives_acc_and_is_what_the_run_keeps(tiny, colours):
 def test_final_readouts_are_the_last_row_of_the_whole_matrix(tiny):
     common = (*tiny, "eval.readouts=[average+discriminant]", "eval.predict=nearest_mean")
     each, final = train(*common), train(*common, "eval.readouts_each_task=false")
-    whole, last = (result.readouts.pop("average+discriminant") for result in (each, final))
-    assert last == whole | {
-        "fm": None,
-        "bwt": None,
-        "accuracy_matrix": whole["accuracy_matrix"][2:],
-    }
-    assert final.readouts == each.readouts
-    assert len(final.accuracy_matrix) == 3
+    for name in ("average+discriminant", "nearest_mean"):
+        whole = each.readouts[name]
+        last_row = {"fm": None, "bwt": None, "accuracy_matrix": whole["accuracy_matrix"][2:]}
+        assert final.readouts[name] == whole | last_row
+    assert final.readouts["own"] == each.readouts["own"]
+    assert (final.acc, final.fm) == (each.acc, None)
+    assert final.accuracy_matrix == each.accuracy_matrix[2:]
+    assert final.task_il_matrix == each.task_il_matrix[2:]
+    assert final.diagnostics["confusion_matrix"] == each.diagnostics["confusion_matrix"]
+
+
+def test_block_features_pool_every_block_and_mirror_averages_both_ways(tiny):
+    network = assembled(*tiny, "backbone=resnet18")[0].model.snapshot()
+    pixels = torch.randint(256, (3, 3, 16, 16), generator=torch.manual_seed(0)).byte()
+    actual = network.with_view(["blocks", "mirror"]).features(pixels)
+
+    maps = []
+    for block in network.backbone.blocks:
+        block.register_forward_hook(lambda block, inputs, output: maps.append(output.flatten(2)))
+    network(torch.cat([pixels, pixels[..., range(15, -1, -1)]]))
+    pooled = torch.cat([part for map in maps for part in (map.mean(2), map.max(2).values)], dim=1)
+    torch.testing.assert_close(actual, (pooled[:3] + pooled[3:]) / 2)
+    assert network.view == ()
+
+
+@pytest.mark.parametrize("name", ["mirror", "average+blocks+mirror+discriminant"])
+def test_a_view_is_scored_apart_and_is_kept_with_the_predictor(tiny, colours, name):
+    common = (*tiny, "method=er", "backbone=resnet18", "eval.every=0")
+    alone = train(*common, f"eval.predict={name}")
+    beside = train(*common, f"eval.readouts=[average+discriminant,{name}]")
+    assert beside.readouts[name] == alone.readouts[name]
+
+    classifier = load_classifier(alone.folder)
+    assert confusion_of(classifier, colours) == alone.diagnostics["confusion_matrix"]
+    pixels = torch.randint(256, (3, 3, 8, 8), generator=torch.manual_seed(0)).byte()
+    assert torch.equal(classifier(pixels), classifier(pixels.flip(3)))
+    own = load_classifier(beside.folder)
+    assert not torch.equal(own(pixels), own(pixels.flip(3)))

@@ -78,6 +78,16 @@ def test_wandb_mirrors_the_result_and_goes_offline_without_a_key(tiny):
     assert sum(count for name, _, count in table("confusion_matrix") if name == "red") == 4
 
 
+def test_a_prediction_scored_at_the_end_is_logged_there_alone(tiny, capsys):
+    final = ("eval.predict=nearest_mean", "eval.readouts_each_task=false")
+    result = train(*tiny, "wandb.mode=offline", *final)
+    (part,) = logged(result.folder)
+    assert series(part, "eval/acc") == [(60, result.acc)]
+    (table,) = part["files"].glob("media/table/accuracy_matrix_*.json")
+    assert [row[:2] for row in json.loads(table.read_text())["data"]] == [[3, 1], [3, 2], [3, 3]]
+    assert capsys.readouterr().err.count("without the readout") == 2
+
+
 def test_one_run_a_job_grouped_across_seeds_and_a_failure_is_marked(tiny):
     settings = (*tiny, "wandb.mode=offline")
     folders = [train(*settings, change).folder for change in ("seed=0", "seed=1", "buffer=9")]
