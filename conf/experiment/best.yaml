@@ -1,0 +1,15 @@
+# @package _global_
+# The most accurate recipe that we have at ER's cost. It is not from the paper.
+defaults:
+  - override /data: cifar100
+  - override /method: er_las
+  - override /optimizer: muon
+buffer: 5000
+optimizer:
+  lr: 0.03
+augment:
+  padding: 2
+eval:
+  predict: average+blocks+mirror+discriminant
+  # Building it after every task would cost about as many passes as training does.
+  readouts_each_task: false
