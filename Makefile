@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNS ?= ../cba-lightning-runs
+GRIDS ?= reproduction,best_seeds,ablation
 
-.PHONY: help demo test test-slow test-slurm bench gpu lint format
+.PHONY: help demo test test-slow test-slurm bench gpu results lint format
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -42,6 +44,14 @@ gpu: .venv/installed-dev ## Run the CUDA tests, then the benchmark
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
 	$(BIN)/python -m pytest tests/test_cuda.py
 	$(MAKE) bench
+
+results: .venv/installed ## Train what experiments/results lacks, and renew the docs from it
+	@# From a copy of the last commit, so that edits cannot reach a queue that takes hours.
+	$(BIN)/python -m pip install --no-deps --upgrade --target "$(RUNS)/code" "git+file://$(CURDIR)"
+	cp -R experiments/results "$(RUNS)"
+	PYTHONPATH="$(RUNS)/code" $(BIN)/python -P -m cba_lightning -m --config-dir experiments/grids \
+		experiment=$(GRIDS) wandb.mode=disabled out="$(RUNS)/results" $(SETTINGS)
+	$(BIN)/python -m experiments.publish "$(RUNS)/results"
 
 lint: .venv/installed-dev ## Run ruff and mypy
 	$(BIN)/ruff check .

@@ -1,0 +1,48 @@
+"""Copies finished runs into experiments/results, and renews the docs that are made from them."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from cba_lightning import Result, load_result
+from cba_lightning.result import FILE_NAME
+from experiments import figure, selections, tables
+
+
+def without_paths(result: Result) -> Result:
+    """None of these settings is part of a run's identity, so its name still holds."""
+    config = result.config
+    return replace(
+        result,
+        config={
+            **config,
+            "out": "runs",
+            "data": {**config["data"], "root": None, "cache": None, "url": None},
+            "wandb": {**config["wandb"], "entity": None},
+        },
+    )
+
+
+def copy_results(runs: Path, results: Path) -> None:
+    for file in runs.glob(f"*/{FILE_NAME}"):
+        result = without_paths(load_result(file))
+        (results / result.name).mkdir(parents=True, exist_ok=True)
+        result.write(results / result.name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="*", help="folders that hold run folders")
+    for runs in parser.parse_args().runs:
+        if not runs.is_dir():
+            parser.error(f"{runs} is not a folder.")
+        copy_results(runs, selections.RESULTS)
+    groups = selections.load_groups(selections.RESULTS)
+    for page in tables.PAGES:
+        page.write_text(tables.fill(page.read_text("utf-8"), groups), "utf-8")
+    if selections.headline(groups):
+        figure.draw(groups, figure.FILE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""The tables of the README and the docs, made from experiments/results.
+
+A page holds each between the lines `<!-- name -->` and `<!-- end -->`.
+"""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
+from statistics import fmean
+
+from cba_lightning.report.estimates import estimate, paired_gain
+from cba_lightning.report.grouping import Group
+from cba_lightning.report.published import published
+from experiments import selections
+
+PAGES = (selections.ROOT / "README.md", selections.ROOT / "docs/measured.md")
+_DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "tinyimagenet": "Tiny-ImageNet"}
+_AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
+_READOUT_STEPS = {
+    "own": "Own",
+    "average": "`average`",
+    "average+discriminant": "+ `discriminant`",
+    "average+blocks+discriminant": "+ `blocks`",
+    "average+blocks+mirror+discriminant": "+ `mirror`",
+}
+
+
+def fill(text: str, groups: Sequence[Group]) -> str:
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda block: f"<!-- {block[1]} -->\n{_TABLES[block[1]](groups)}\n<!-- end -->",
+        text,
+        flags=re.DOTALL,
+    )
+
+
+def _headline(groups: Sequence[Group]) -> str:
+    rows = [
+        [
+            f"`{setting}`",
+            _figure(group, "acc"),
+            _number(published(group).get("acc")),
+            str(len(group.runs)),
+            _images(group, "backward"),
+        ]
+        for setting, group in selections.headline(groups).items()
+    ]
+    header = ["CIFAR-100, 5,000 slots", "ACC", "Paper", "Seeds", "Images backpropagated"]
+    return _markdown(header, rows)
+
+
+def _reproduction(groups: Sequence[Group]) -> str:
+    rows = []
+    for group in selections.reproduction(groups):
+        row = [_setting(group), f"`{group.settings['method']}`", str(len(group.runs))]
+        for figure in ("acc", "fm"):
+            row += [_figure(group, figure), _number(published(group).get(figure))]
+        rows.append(row)
+    return _markdown(["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper"], rows, labels=2)
+
+
+def _not_run(groups: Sequence[Group]) -> str:
+    keys = ("data", "stream.blur", "buffer", "method")
+    done = {tuple(map(group.settings.get, keys)) for group in groups if published(group)}
+    cells, missing = defaultdict(list), defaultdict(list)
+    text = files("cba_lightning.report").joinpath("published.csv").read_text()
+    for cell in csv.DictReader(text.splitlines()):
+        cells[cell["table"]].append(cell)
+        if (cell["data"], cell["blur_percent"], cell["buffer"], cell["method"]) not in done:
+            missing[cell["table"]].append(cell)
+    lines = []
+    for table, absent in missing.items():
+        one_size = len({cell["buffer"] for cell in cells[table]}) == 1
+        names = (f"`{c['method']}`" + ("" if one_size else f" at {c['buffer']}") for c in absent)
+        lines.append(f"- Table {table}: {'all' if absent == cells[table] else ', '.join(names)}")
+    return "\n".join(lines)
+
+
+def _readouts(groups: Sequence[Group]) -> str:
+    rows = [
+        [
+            _setting(group),
+            f"`{group.settings['method']}`",
+            *(_mean(_readout(group, name).values()) for name in ("own", "average+discriminant")),
+        ]
+        for group in selections.reproduction(groups)
+    ]
+    return _markdown(["Setting", "Method", "Own", "`average+discriminant`"], rows, labels=2)
+
+
+def _best(groups: Sequence[Group]) -> str:
+    rows = [
+        [
+            _figure(group, "acc"),
+            ", ".join(f"{seed}: {acc:.2f}" for seed, acc in group.values("acc").items()),
+            _mean(_readout(group, "own").values()),
+            _images(group, "forward"),
+            _images(group, "backward"),
+        ]
+        for group in selections.best(groups)
+    ]
+    header = ["ACC", "By seed", "Without the readout", "`cost.forward`", "`cost.backward`"]
+    return _markdown(header, rows, labels=0)
+
+
+def _ablation(groups: Sequence[Group]) -> str:
+    variants: dict[str, dict[str, Group]] = defaultdict(dict)
+    for group in selections.ablation(groups):
+        changes = (
+            f"`{key.removesuffix('.name')}={value}`"
+            for key, value in _AS_IN_THE_PAPER.items()
+            if group.settings[key] == value
+        )
+        variants[" ".join(changes) or "The recipe"][group.settings["cba.enabled"]] = group
+    rows = []
+    for label, pair in sorted(variants.items()):
+        for enabled, group in sorted(pair.items()):
+            scores = (_mean(_readout(group, name).values()) for name in _READOUT_STEPS)
+            rows.append([label if enabled == "false" else "with CBA", len(group.runs), *scores])
+        if len(pair) == 2:
+            gains = (_gain(pair["true"], pair["false"], name) for name in _READOUT_STEPS)
+            rows.append(["CBA's gain", "", *gains])
+    return _markdown(["Training", "Seeds", *_READOUT_STEPS.values()], rows)
+
+
+def _gain(ours: Group, baseline: Group, readout: str) -> str:
+    gain = paired_gain(_readout(ours, readout), _readout(baseline, readout))
+    if gain is None:
+        return ""
+    interval = " ({:+.1f}, {:+.1f})".format(*gain.interval) if gain.interval else ""
+    return f"{gain.mean:+.1f}{interval}"
+
+
+def _setting(group: Group) -> str:
+    settings = group.settings
+    blur = f"Blurry-{settings['stream.blur']} " if settings["stream.blur"] != "0" else ""
+    return f"{blur}{_DATASETS[settings['data']]}, {int(settings['buffer']):,} slots"
+
+
+def _readout(group: Group, name: str) -> dict[int, float]:
+    return {run.seed: acc for run in group.runs if (acc := run.readouts[name]["acc"]) is not None}
+
+
+def _images(group: Group, passes: str) -> str:
+    return f"{fmean(group.values(passes).values()):,.0f}"
+
+
+def _figure(group: Group, name: str) -> str:
+    return _mean(group.values(name).values())
+
+
+def _mean(values: Iterable[float]) -> str:
+    value = estimate(list(values))
+    if value is None:
+        return ""
+    return _number(value.mean) + ("" if value.deviation is None else f" ± {value.deviation:.2f}")
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+
+
+_TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
+    "headline": _headline,
+    "reproduction": _reproduction,
+    "not_run": _not_run,
+    "readouts": _readouts,
+    "best": _best,
+    "ablation": _ablation,
+}

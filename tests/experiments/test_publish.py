@@ -1,0 +1,43 @@
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import pytest
+
+from cba_lightning import compose, load_result
+from cba_lightning.cli.sweep import Sweep
+from cba_lightning.config.checks import check
+from cba_lightning.config.composition import hydra_session
+from cba_lightning.runs.identity import defining_settings
+from experiments import selections, tables
+from experiments.publish import copy_results
+from tests.support import ROOT, train
+
+GRIDS = ROOT / "experiments/grids"
+
+
+def test_a_published_result_has_no_path_and_still_counts_as_finished(tiny, tmp_path):
+    result = train(*tiny, f"out={tmp_path}/elsewhere", "wandb.entity=our-lab")
+    copy_results(tmp_path / "elsewhere", Path("results"))
+    (file,) = Path("results").glob("*/*")
+    assert str(tmp_path.parent) not in file.read_text()
+    assert "our-lab" not in file.read_text()
+    assert replace(load_result(file), config={}) == replace(load_result(result.folder), config={})
+    assert train(*tiny, "out=results").seconds == result.seconds
+
+
+@pytest.mark.slow
+def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
+    with hydra_session():
+        jobs = Sweep(["experiment=reproduction,best_seeds,ablation"], GRIDS)._expand()
+    configs = [asdict(check(compose(*job, config_dir=GRIDS))) for job in jobs]
+    listed = [defining_settings(config) | {"grids": None} for config in configs]
+    stored = [load_result(folder) for folder in selections.RESULTS.iterdir()]
+    assert stored
+    for result in stored:
+        assert defining_settings(result.config) | {"grids": None} in listed, result.name
+
+
+def test_the_tables_are_those_of_the_stored_results():
+    text = "\n".join(page.read_text("utf-8") for page in tables.PAGES)
+    assert tables.fill(text, []) != text
+    assert tables.fill(text, selections.load_groups(selections.RESULTS)) == text

@@ -1,0 +1,93 @@
+from dataclasses import asdict, replace
+
+import pytest
+from PIL import Image
+
+from cba_lightning import compose
+from cba_lightning.config.checks import check
+from experiments import figure, selections, tables
+from tests.support import train
+
+VALIDATED = "experiment=best data.validation=0.1 backbone.width=16"
+ACCURACIES = {
+    "data=cifar100 buffer=5000 method=der_cba": [25.0],
+    "data=cifar10 buffer=200 stream.blur=30 method=er": [50.0],
+    "experiment=best": [40.0, 42.0, 44.0],
+    VALIDATED: [30.0, 31.0, 32.0],
+    f"{VALIDATED} cba.enabled=true": [31.0, 33.0, 35.0],
+    f"{VALIDATED} optimizer=sgd": [20.0],
+}
+
+
+@pytest.fixture(scope="module")
+def groups(tiny, tmp_path_factory):
+    """A real result under other settings, where each further readout scores one point more."""
+    template = train(*tiny, f"out={tmp_path_factory.mktemp('template')}")
+    results = tmp_path_factory.mktemp("results")
+    for index, (overrides, accuracies) in enumerate(ACCURACIES.items()):
+        for seed, acc in enumerate(accuracies):
+            config = asdict(check(compose(*overrides.split(), f"seed={seed}")))
+            del config["grids"]
+            readouts = {
+                name: {"acc": acc + points, "fm": None}
+                for points, name in enumerate(tables._READOUT_STEPS, start=-4)
+            }
+            folder = results / f"{index}-{seed}"
+            folder.mkdir()
+            replace(template, config=config, acc=acc, readouts=readouts).write(folder)
+    return [
+        replace(group, runs=[replace(run, images=(50_000, 10_000)) for run in group.runs])
+        for group in selections.load_groups(results)
+    ]
+
+
+def lines(name, groups):
+    return tables.fill(f"<!-- {name} -->\nstale\n<!-- end -->", groups).splitlines()[1:-1]
+
+
+def rows(name, groups):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines(name, groups)[2:]]
+
+
+def test_validation_runs_stay_out_of_the_headline(groups):
+    assert [row[:4] for row in rows("headline", groups)] == [
+        ["`method=der_cba`", "25.00", "26.47", "1"],
+        ["`experiment=best`", "42.00 ± 2.00", "", "3"],
+    ]
+    assert [row[:3] for row in rows("best", groups)] == [
+        ["42.00 ± 2.00", "0: 40.00, 1: 42.00, 2: 44.00", "38.00 ± 2.00"]
+    ]
+
+
+def test_a_run_stands_beside_its_published_cell_and_apart_from_its_readout(groups):
+    blurry = ["Blurry-30 CIFAR-10, 200 slots", "`er`"]
+    assert [*blurry, "1", "50.00", "52.99"] in [row[:5] for row in rows("reproduction", groups)]
+    assert [*blurry, "46.00", "48.00"] in rows("readouts", groups)
+
+
+def test_the_cells_that_have_not_been_run_are_listed(groups):
+    missing = dict(line.removeprefix("- ").split(": ") for line in lines("not_run", groups))
+    assert missing["Table 9"] == "all"
+    assert "`der`" in missing["Table 8"]
+    assert "`der_cba`" not in missing["Table 8"]
+    assert "`er` at 500" in missing["Table 6"]
+    assert "`er` at 200" not in missing["Table 6"]
+
+
+def test_the_ablation_pairs_cba_with_the_same_training_by_seed(groups):
+    # The gains are 1, 2 and 3, and t(0.975, 2) / sqrt(3) is 2.48.
+    assert [(row[0], row[1], row[-1]) for row in rows("ablation", groups)] == [
+        ("The recipe", "3", "31.00 ± 1.00"),
+        ("with CBA", "3", "33.00 ± 2.00"),
+        ("CBA's gain", "", "+2.0 (-0.5, +4.5)"),
+        ("`optimizer=sgd`", "1", "20.00"),
+    ]
+
+
+def test_the_figure_has_a_line_for_each_headline_run_alone(groups, tmp_path):
+    figure.draw(groups, tmp_path / "figure.png")
+    with Image.open(tmp_path / "figure.png") as image:
+        colours = {bytes(rgb).hex().upper() for _, rgb in image.convert("RGB").getcolors(2**24)}
+    drawn = {setting for setting, (colour, _) in figure._LOOKS.items() if colour[1:] in colours}
+    assert drawn >= {"method=der_cba", "experiment=best"}
+    assert "method=er" not in drawn
