@@ -3,16 +3,14 @@
 A page holds each between the lines `<!-- name -->` and `<!-- end -->`.
 """
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from importlib.resources import files
 from statistics import fmean
 
 from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group
-from cba_lightning.report.published import published
+from cba_lightning.report.published import published, published_cells
 from experiments import selections
 
 PAGES = (selections.ROOT / "README.md", selections.ROOT / "docs/measured.md")
@@ -65,8 +63,7 @@ def _not_run(groups: Sequence[Group]) -> str:
     keys = ("data", "stream.blur", "buffer", "method")
     done = {tuple(map(group.settings.get, keys)) for group in groups if published(group)}
     cells, missing = defaultdict(list), defaultdict(list)
-    text = files("cba_lightning.report").joinpath("published.csv").read_text()
-    for cell in csv.DictReader(text.splitlines()):
+    for cell in published_cells():
         cells[cell["table"]].append(cell)
         if (cell["data"], cell["blur_percent"], cell["buffer"], cell["method"]) not in done:
             missing[cell["table"]].append(cell)
@@ -83,7 +80,7 @@ def _readouts(groups: Sequence[Group]) -> str:
         [
             _setting(group),
             f"`{group.settings['method']}`",
-            *(_mean(_readout(group, name).values()) for name in ("own", "average+discriminant")),
+            *(_mean(group.readout(name).values()) for name in ("own", "average+discriminant")),
         ]
         for group in selections.reproduction(groups)
     ]
@@ -95,7 +92,7 @@ def _best(groups: Sequence[Group]) -> str:
         [
             _figure(group, "acc"),
             ", ".join(f"{seed}: {acc:.2f}" for seed, acc in group.values("acc").items()),
-            _mean(_readout(group, "own").values()),
+            _mean(group.readout("own").values()),
             _images(group, "forward"),
             _images(group, "backward"),
         ]
@@ -117,7 +114,7 @@ def _ablation(groups: Sequence[Group]) -> str:
     rows = []
     for label, pair in sorted(variants.items()):
         for enabled, group in sorted(pair.items()):
-            scores = (_mean(_readout(group, name).values()) for name in _READOUT_STEPS)
+            scores = (_mean(group.readout(name).values()) for name in _READOUT_STEPS)
             rows.append([label if enabled == "false" else "with CBA", len(group.runs), *scores])
         if len(pair) == 2:
             gains = (_gain(pair["true"], pair["false"], name) for name in _READOUT_STEPS)
@@ -126,7 +123,7 @@ def _ablation(groups: Sequence[Group]) -> str:
 
 
 def _gain(ours: Group, baseline: Group, readout: str) -> str:
-    gain = paired_gain(_readout(ours, readout), _readout(baseline, readout))
+    gain = paired_gain(ours.readout(readout), baseline.readout(readout))
     if gain is None:
         return ""
     interval = " ({:+.1f}, {:+.1f})".format(*gain.interval) if gain.interval else ""
@@ -137,10 +134,6 @@ def _setting(group: Group) -> str:
     settings = group.settings
     blur = f"Blurry-{settings['stream.blur']} " if settings["stream.blur"] != "0" else ""
     return f"{blur}{_DATASETS[settings['data']]}, {int(settings['buffer']):,} slots"
-
-
-def _readout(group: Group, name: str) -> dict[int, float]:
-    return {run.seed: acc for run in group.runs if (acc := run.readouts[name]["acc"]) is not None}
 
 
 def _images(group: Group, passes: str) -> str:

@@ -37,6 +37,11 @@ class Group:
         pairs = ((run.seed, run.figures.get(figure)) for run in self.runs)
         return {seed: value for seed, value in pairs if value is not None}
 
+    def readout(self, name: str, figure: str = "acc") -> dict[int, float]:
+        """A readout's figure by seed, where it is defined."""
+        pairs = ((run.seed, run.readouts[name][figure]) for run in self.runs)
+        return {seed: value for seed, value in pairs if value is not None}
+
 
 def select(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
     """The runs that meet every `setting=value,value`."""

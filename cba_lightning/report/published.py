@@ -56,14 +56,17 @@ def published(group: Group) -> dict[str, float]:
     return figures
 
 
+def published_cells() -> list[dict[str, str]]:
+    text = files(__package__).joinpath("published.csv").read_text()
+    return list(csv.DictReader(text.splitlines()))
+
+
 @cache
 def _table() -> dict[tuple[str, ...], dict[str, float]]:
     columns = ("data", "blur_percent", "buffer", "method", "replay_batch", "outer_batch")
     table = {}
     # Where Tables 10 and 12 disagree the later row stands: Table 10's 42.32 looks like a misprint.
-    for row in csv.DictReader(
-        files(__package__).joinpath("published.csv").read_text().splitlines()
-    ):
+    for row in published_cells():
         figures = {name: float(row[name]) for name in ("acc", "fm") if row[name]}
         for index, value in enumerate(row["final_task_accuracies"].split()):
             figures[f"task {index + 1}"] = float(value)

@@ -168,9 +168,8 @@ def _readouts(table: Table, groups: Sequence[Group]) -> Table:
     for group in groups:
         for name in group.runs[0].readouts:
             for metric in ("acc", "fm"):
-                values = [run.readouts[name][metric] for run in group.runs]
-                defined = [value for value in values if value is not None]
-                table.put(Row(group.row), (name, METRICS[metric]), estimate(defined))
+                values = estimate([*group.readout(name, metric).values()])
+                table.put(Row(group.row), (name, METRICS[metric]), values)
     return table
 
 

@@ -21,10 +21,10 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _settings(self.config)
+        return stored_settings(self.config)
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def stored_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in asdict(config).items() if key != "grids"}
 
 
@@ -32,6 +32,6 @@ def plan_run(config: Config, dataset: Dataset) -> Plan:
     tasks = config.stream.tasks or max(1, min(5, len(dataset.classes) // 2))
     config = replace(config, stream=replace(config.stream, tasks=tasks))
     digests = sources(config)
-    identity = (_settings(config), dataset.fingerprint, digests["method"])
+    identity = (stored_settings(config), dataset.fingerprint, digests["method"])
     folder = RunFolder(Path(config.out).expanduser() / run_name(*identity))
     return Plan(config, dataset, digests, folder, group_name(*identity))

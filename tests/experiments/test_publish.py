@@ -1,4 +1,4 @@
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +8,7 @@ from cba_lightning.cli.sweep import Sweep
 from cba_lightning.config.checks import check
 from cba_lightning.config.composition import hydra_session
 from cba_lightning.runs.identity import defining_settings
+from cba_lightning.runs.plan import stored_settings
 from experiments import selections, tables
 from experiments.publish import copy_results
 from tests.support import ROOT, train
@@ -29,12 +30,12 @@ def test_a_published_result_has_no_path_and_still_counts_as_finished(tiny, tmp_p
 def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
     with hydra_session():
         jobs = Sweep(["experiment=reproduction,best_seeds,ablation"], GRIDS)._expand()
-    configs = [asdict(check(compose(*job, config_dir=GRIDS))) for job in jobs]
-    listed = [defining_settings(config) | {"grids": None} for config in configs]
+    configs = [stored_settings(check(compose(*job, config_dir=GRIDS))) for job in jobs]
+    listed = [defining_settings(config) for config in configs]
     stored = [load_result(folder) for folder in selections.RESULTS.iterdir()]
     assert stored
     for result in stored:
-        assert defining_settings(result.config) | {"grids": None} in listed, result.name
+        assert defining_settings(result.config) in listed, result.name
 
 
 def test_the_tables_are_those_of_the_stored_results():

@@ -1,10 +1,11 @@
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 from cba_lightning import compose
 from cba_lightning.config.checks import check
+from cba_lightning.runs.plan import stored_settings
 from experiments import figure, selections, tables
 from tests.support import train
 
@@ -26,8 +27,7 @@ def groups(tiny, tmp_path_factory):
     results = tmp_path_factory.mktemp("results")
     for index, (overrides, accuracies) in enumerate(ACCURACIES.items()):
         for seed, acc in enumerate(accuracies):
-            config = asdict(check(compose(*overrides.split(), f"seed={seed}")))
-            del config["grids"]
+            config = stored_settings(check(compose(*overrides.split(), f"seed={seed}")))
             readouts = {
                 name: {"acc": acc + points, "fm": None}
                 for points, name in enumerate(tables._READOUT_STEPS, start=-4)
