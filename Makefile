@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUNS ?= ../cba-lightning-runs
-GRIDS ?= reproduction,best_seeds,ablation
+GRIDS ?= ablation,confirmation,best_seeds,reproduction
 
 .PHONY: help demo test test-slow test-slurm bench gpu results lint format
 

@@ -26,7 +26,11 @@ def best(groups: Sequence[Group]) -> list[Group]:
 
 
 def ablation(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if group.settings["data.validation"] != "0"]
+    return [group for group in _validated(groups) if group.settings["backbone.width"] == "16"]
+
+
+def confirmation(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in _validated(groups) if group.settings["backbone.width"] == "64"]
 
 
 def headline(groups: Sequence[Group]) -> dict[str, Group]:
@@ -44,3 +48,7 @@ def headline(groups: Sequence[Group]) -> dict[str, Group]:
 
 def _tested(groups: Sequence[Group]) -> list[Group]:
     return [group for group in groups if group.settings["data.validation"] == "0"]
+
+
+def _validated(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if group.settings["data.validation"] != "0"]

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group
-from cba_lightning.report.published import published, published_cells
+from cba_lightning.report.published import cell_key, group_key, published, published_cells
 from experiments import selections
 
 PAGES = (selections.ROOT / "README.md", selections.ROOT / "docs/measured.md")
@@ -60,19 +60,29 @@ def _reproduction(groups: Sequence[Group]) -> str:
 
 
 def _not_run(groups: Sequence[Group]) -> str:
-    keys = ("data", "stream.blur", "buffer", "method")
-    done = {tuple(map(group.settings.get, keys)) for group in groups if published(group)}
+    done = {group_key(group) for group in groups if published(group)}
     cells, missing = defaultdict(list), defaultdict(list)
     for cell in published_cells():
         cells[cell["table"]].append(cell)
-        if (cell["data"], cell["blur_percent"], cell["buffer"], cell["method"]) not in done:
+        if cell_key(cell) not in done:
             missing[cell["table"]].append(cell)
     lines = []
     for table, absent in missing.items():
-        one_size = len({cell["buffer"] for cell in cells[table]}) == 1
-        names = (f"`{c['method']}`" + ("" if one_size else f" at {c['buffer']}") for c in absent)
+        names = (_cell_name(cell, cells[table]) for cell in absent)
         lines.append(f"- Table {table}: {'all' if absent == cells[table] else ', '.join(names)}")
     return "\n".join(lines)
+
+
+def _cell_name(cell: dict[str, str], table: Sequence[dict[str, str]]) -> str:
+    """Its method, and whatever else sets it apart from that method's other cells in its table."""
+    details = {
+        "data": f"on {_DATASETS[cell['data']]}",
+        "buffer": f"at {cell['buffer']}",
+        "outer_batch": f"with draws of {cell['replay_batch']} + {cell['outer_batch']}",
+    }
+    alike = [other for other in table if other["method"] == cell["method"]]
+    apart = (text for key, text in details.items() if any(c[key] != cell[key] for c in alike))
+    return " ".join([f"`{cell['method']}`", *apart])
 
 
 def _readouts(groups: Sequence[Group]) -> str:
@@ -102,9 +112,9 @@ def _best(groups: Sequence[Group]) -> str:
     return _markdown(header, rows, labels=0)
 
 
-def _ablation(groups: Sequence[Group]) -> str:
+def _variants(groups: Sequence[Group]) -> str:
     variants: dict[str, dict[str, Group]] = defaultdict(dict)
-    for group in selections.ablation(groups):
+    for group in groups:
         changes = (
             f"`{key.removesuffix('.name')}={value}`"
             for key, value in _AS_IN_THE_PAPER.items()
@@ -166,5 +176,6 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "not_run": _not_run,
     "readouts": _readouts,
     "best": _best,
-    "ablation": _ablation,
+    "ablation": lambda groups: _variants(selections.ablation(groups)),
+    "confirmation": lambda groups: _variants(selections.confirmation(groups)),
 }

@@ -13,7 +13,14 @@ from cba_lightning.config.components import METHODS, PlainSGD, ResNet
 from cba_lightning.report.collect import as_setting
 from cba_lightning.report.grouping import Group
 
-_KEYS = ("data", "stream.blur", "buffer", "method", "replay.batch_size", "cba.batch_size")
+_KEYS = {  # The settings that pick a cell, and their columns.
+    "data": "data",
+    "stream.blur": "blur_percent",
+    "buffer": "buffer",
+    "method": "method",
+    "replay.batch_size": "replay_batch",
+    "cba.batch_size": "outer_batch",
+}
 _NO_MATTER = ("precision", "eval.", "method.name", "data.fingerprint", "data.test_share")
 _BY_DATASET = {  # tasks, the adaptor's rate, training images
     "cifar10": (5, 0.001, 50_000),
@@ -49,7 +56,7 @@ def published(group: Group) -> dict[str, float]:
     """By figure, with "task 1" and so on. Empty unless the runs follow the paper throughout."""
     if not _follows_the_paper(group):
         return {}
-    key = tuple(group.settings.get(name, "") for name in _KEYS)
+    key = group_key(group)
     figures = dict(_table().get(key, {}))
     if key[:3] == ("cifar10", "0", "200") and key[3] in _COST and set(key[4:]) <= {"32", ""}:
         figures["seconds_per_task"], figures["peak_memory_mb"] = _COST[key[3]]
@@ -61,16 +68,23 @@ def published_cells() -> list[dict[str, str]]:
     return list(csv.DictReader(text.splitlines()))
 
 
+def group_key(group: Group) -> tuple[str, ...]:
+    return tuple(group.settings.get(name, "") for name in _KEYS)
+
+
+def cell_key(cell: dict[str, str]) -> tuple[str, ...]:
+    return tuple(cell[column] for column in _KEYS.values())
+
+
 @cache
 def _table() -> dict[tuple[str, ...], dict[str, float]]:
-    columns = ("data", "blur_percent", "buffer", "method", "replay_batch", "outer_batch")
     table = {}
     # Where Tables 10 and 12 disagree the later row stands: Table 10's 42.32 looks like a misprint.
     for row in published_cells():
         figures = {name: float(row[name]) for name in ("acc", "fm") if row[name]}
         for index, value in enumerate(row["final_task_accuracies"].split()):
             figures[f"task {index + 1}"] = float(value)
-        table[tuple(row[name] for name in columns)] = figures
+        table[cell_key(row)] = figures
     return table
 
 

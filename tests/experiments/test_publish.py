@@ -29,7 +29,8 @@ def test_a_published_result_has_no_path_and_still_counts_as_finished(tiny, tmp_p
 @pytest.mark.slow
 def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
     with hydra_session():
-        jobs = Sweep(["experiment=reproduction,best_seeds,ablation"], GRIDS)._expand()
+        names = ",".join(file.stem for file in GRIDS.glob("experiment/*.yaml"))
+        jobs = Sweep([f"experiment={names}"], GRIDS)._expand()
     configs = [stored_settings(check(compose(*job, config_dir=GRIDS))) for job in jobs]
     listed = [defining_settings(config) for config in configs]
     stored = [load_result(folder) for folder in selections.RESULTS.iterdir()]

@@ -13,10 +13,12 @@ VALIDATED = "experiment=best data.validation=0.1 backbone.width=16"
 ACCURACIES = {
     "data=cifar100 buffer=5000 method=der_cba": [25.0],
     "data=cifar10 buffer=200 stream.blur=30 method=er": [50.0],
+    "data=cifar10 buffer=200 method=er_cba": [37.0],
     "experiment=best": [40.0, 42.0, 44.0],
     VALIDATED: [30.0, 31.0, 32.0],
     f"{VALIDATED} cba.enabled=true": [31.0, 33.0, 35.0],
     f"{VALIDATED} optimizer=sgd": [20.0],
+    "experiment=best data.validation=0.1": [45.0],
 }
 
 
@@ -74,6 +76,15 @@ def test_the_cells_that_have_not_been_run_are_listed(groups):
     assert "`er` at 200" not in missing["Table 6"]
 
 
+def test_a_run_counts_for_no_cell_of_another_dataset_or_draw(groups):
+    missing = dict(line.removeprefix("- ").split(": ") for line in lines("not_run", groups))
+    assert "`er_cba` on CIFAR-100 at 200" in missing["Table 10"]
+    assert "`er_cba` on CIFAR-10 at 200" not in missing["Table 10"]
+    assert missing["Table 12"] == (
+        "`er`, `er_cba` with draws of 16 + 16, `er_cba` with draws of 24 + 8"
+    )
+
+
 def test_the_ablation_pairs_cba_with_the_same_training_by_seed(groups):
     # The gains are 1, 2 and 3, and t(0.975, 2) / sqrt(3) is 2.48.
     assert [(row[0], row[1], row[-1]) for row in rows("ablation", groups)] == [
@@ -82,6 +93,10 @@ def test_the_ablation_pairs_cba_with_the_same_training_by_seed(groups):
         ("CBA's gain", "", "+2.0 (-0.5, +4.5)"),
         ("`optimizer=sgd`", "1", "20.00"),
     ]
+
+
+def test_validation_runs_at_full_width_have_their_own_table(groups):
+    assert [(row[0], row[-1]) for row in rows("confirmation", groups)] == [("The recipe", "45.00")]
 
 
 def test_the_figure_has_a_line_for_each_headline_run_alone(groups, tmp_path):
