@@ -93,6 +93,7 @@ def build_evaluator(config: Config, data: StreamModule, learner: Learner) -> Eva
             learner.buffer,
             len(data.classes),
             settings.average_rate,
+            settings.shrinkage,
             config.seed,
         )
     return Evaluator(

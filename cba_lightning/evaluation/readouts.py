@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,11 +14,10 @@ from cba_lightning.data.images import ImageSet
 from cba_lightning.data.tasks import Task
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
+from cba_lightning.models.feature_heads import FitHead, cosine_mean_head, discriminant_head
 from cba_lightning.readout_names import STARTS, VIEWS
 from cba_lightning.seeds import generator
 
-_HEADS = {"nearest_mean": cosine_mean_head, "discriminant": discriminant_head}
 STATISTICS_BATCH = 1000
 
 
@@ -31,10 +31,15 @@ class Readouts:
         buffer: Buffer,
         classes: int,
         rate: float,
+        shrinkage: float,
         seed: int,
     ) -> None:
         self.names, self.buffer, self.classes = names, buffer, classes
         self.rate, self.seed = rate, seed
+        self._heads: dict[str, FitHead] = {
+            "nearest_mean": cosine_mean_head,
+            "discriminant": partial(discriminant_head, shrinkage=shrinkage),
+        }
         averaged = any(name.startswith("average") for name in names)
         self._weights: list[Tensor] = list(model.parameters()) if averaged else []
         self._averages = [copy.deepcopy(weight).requires_grad_(False) for weight in self._weights]
@@ -50,7 +55,7 @@ class Readouts:
         networks, features, predictors = {"": snapshot}, {}, {}
         for name in self.names:
             stages = name.split("+")
-            fit = _HEADS.get(stages[-1])
+            fit = self._heads.get(stages[-1])
             start = stages[0] if stages[0] in STARTS else ""
             if start not in networks:
                 networks[start] = (self._averaged(live) if start == "average" else live).snapshot()

@@ -14,8 +14,6 @@ from cba_lightning.models.classifier import Classifier
 
 FitHead = Callable[[Tensor, Tensor, int], nn.Linear]  # features (N, D), labels (N,), C
 
-SHRINKAGE = 0.1
-
 
 def cosine_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     """The highest cosine with a class mean. The features' own length cannot change the winner."""
@@ -29,13 +27,15 @@ def euclidean_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Li
     return _linear(means, -means.square().sum(dim=1) / 2, held)
 
 
-def discriminant_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+def discriminant_head(
+    features: Tensor, labels: Tensor, classes: int, shrinkage: float
+) -> nn.Linear:
     """Linear discriminant analysis, with equal priors and one shrunk within-class covariance."""
     means, held = _class_means(features, labels, classes)
     centred = features.double() - means[labels]
     covariance = centred.T @ centred / len(features)
     # With one image a class there is no variance, and any ridge gives the nearest mean.
-    ridge = SHRINKAGE * float(covariance.diagonal().mean()) or 1.0
+    ridge = shrinkage * float(covariance.diagonal().mean()) or 1.0
     covariance.diagonal().add_(ridge)
     weight = torch.linalg.solve(covariance, means.T).T
     return _linear(weight, -(weight * means).sum(dim=1) / 2, held)

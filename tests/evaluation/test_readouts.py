@@ -30,21 +30,33 @@ def test_nearest_mean_is_the_highest_cosine(clouds):
     assert torch.equal(cosine_mean_head(features, labels, 5)(probes).argmax(dim=1), expected)
 
 
-def test_discriminant_is_the_nearest_mean_in_the_shrunk_metric(clouds):
+@pytest.mark.parametrize("shrinkage", [0.1, 2.0])
+def test_discriminant_is_the_nearest_mean_in_the_shrunk_metric(clouds, shrinkage):
     features, labels, held, means, probes = clouds
     residuals = torch.cat(
         [features[labels == y] - mean for y, mean in zip(held, means, strict=True)]
     )
     covariance = residuals.T.cov()
-    precision = (covariance + 0.1 * covariance.trace() / 6 * torch.eye(6)).inverse()
+    precision = (covariance + shrinkage * covariance.trace() / 6 * torch.eye(6)).inverse()
     gaps = probes[:, None] - means
     expected = held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
-    assert torch.equal(discriminant_head(features, labels, 5)(probes).argmax(dim=1), expected)
+    head = discriminant_head(features, labels, 5, shrinkage)
+    assert torch.equal(head(probes).argmax(dim=1), expected)
 
 
 def test_discriminant_copes_with_one_image_a_class():
     features = torch.randn(3, 6, generator=torch.manual_seed(0))
-    assert discriminant_head(features, torch.arange(3), 3)(features).argmax(1).tolist() == [0, 1, 2]
+    head = discriminant_head(features, torch.arange(3), 3, shrinkage=0.1)
+    assert head(features).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_a_large_shrinkage_divides_the_discriminants_scores_by_itself(tiny):
+    pixels = torch.randint(256, (3, 3, 8, 8), generator=torch.manual_seed(0)).byte()
+    scores = []
+    for shrinkage in (1e7, 1e8):
+        result = train(*tiny, "eval.predict=discriminant", f"eval.shrinkage={shrinkage}")
+        scores.append(shrinkage * load_classifier(result.folder)(pixels))
+    torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-4 * scores[0].abs().max().item())
 
 
 def test_fresh_statistics_are_the_plain_average_over_batches(tiny):
@@ -67,7 +79,7 @@ def test_stages_compose_in_order(tiny):
         weights.append(torch.cat([weight.flatten() for weight in learner.model.parameters()]))
 
     learner.method.after_step = noting
-    readouts = Readouts([name], learner.model, learner.buffer, classes=6, rate=0.2, seed=0)
+    readouts = Readouts([name], learner.model, learner.buffer, 6, rate=0.2, shrinkage=0.1, seed=0)
     evaluator = Evaluator(data.test, data.tasks, readouts=readouts, predict=name)
     fit(learner, data.stream, evaluator)
 
