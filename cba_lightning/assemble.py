@@ -18,6 +18,7 @@ from cba_lightning.memory.buffer import Buffer
 from cba_lightning.methods.base import Context, Method
 from cba_lightning.models.backbones import build_backbone
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.feature_heads import discriminant_head
 from cba_lightning.seeds import seed_globals
 
 
@@ -93,7 +94,11 @@ def build_evaluator(config: Config, data: StreamModule, learner: Learner) -> Eva
             learner.buffer,
             len(data.classes),
             settings.average_rate,
-            settings.shrinkage,
+            partial(
+                discriminant_head,
+                shrinkage=settings.shrinkage,
+                per_feature=settings.shrink_per_feature,
+            ),
             config.seed,
         )
     return Evaluator(

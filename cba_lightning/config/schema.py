@@ -69,7 +69,8 @@ class Eval:
     readouts_each_task: bool = setting(True, "false scores them after the last task alone")
     predict: str | None = setting(None, "a readout to use as the run's prediction")
     average_rate: float = setting(0.01, "rate of the weight average", above=0, most=1)
-    shrinkage: float = setting(0.1, "the discriminant's ridge, in mean variances", above=0)
+    shrinkage: float = setting(0.1, "the discriminant's ridge, in variances", above=0)
+    shrink_per_feature: bool = setting(False, "each feature's own variance, not their mean")
     batch_size: int = setting(100, "images per evaluation pass", least=1)
 
 

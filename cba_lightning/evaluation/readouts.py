@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from cba_lightning.data.images import ImageSet
 from cba_lightning.data.tasks import Task
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.models.feature_heads import FitHead, cosine_mean_head, discriminant_head
+from cba_lightning.models.feature_heads import FitHead, cosine_mean_head
 from cba_lightning.readout_names import STARTS, VIEWS
 from cba_lightning.seeds import generator
 
@@ -31,15 +30,12 @@ class Readouts:
         buffer: Buffer,
         classes: int,
         rate: float,
-        shrinkage: float,
+        discriminant: FitHead,
         seed: int,
     ) -> None:
         self.names, self.buffer, self.classes = names, buffer, classes
         self.rate, self.seed = rate, seed
-        self._heads: dict[str, FitHead] = {
-            "nearest_mean": cosine_mean_head,
-            "discriminant": partial(discriminant_head, shrinkage=shrinkage),
-        }
+        self._heads = {"nearest_mean": cosine_mean_head, "discriminant": discriminant}
         averaged = any(name.startswith("average") for name in names)
         self._weights: list[Tensor] = list(model.parameters()) if averaged else []
         self._averages = [copy.deepcopy(weight).requires_grad_(False) for weight in self._weights]

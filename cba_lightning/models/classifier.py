@@ -56,7 +56,8 @@ class Classifier(nn.Module):
         inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             features = (backbone.block_features if "blocks" in self.view else backbone)(inputs)
-        return features.to(self.mean.dtype)
+        features = features.to(self.mean.dtype)
+        return features.sign() * features.abs().sqrt() if "root" in self.view else features
 
     def features_apart(self, batches: Sequence[Tensor], passes: Sequence[int]) -> list[Tensor]:
         """Each batch's features, as from a pass of its own that is `counted` so many times."""

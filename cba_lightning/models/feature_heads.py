@@ -28,15 +28,17 @@ def euclidean_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Li
 
 
 def discriminant_head(
-    features: Tensor, labels: Tensor, classes: int, shrinkage: float
+    features: Tensor, labels: Tensor, classes: int, shrinkage: float, per_feature: bool = False
 ) -> nn.Linear:
     """Linear discriminant analysis, with equal priors and one shrunk within-class covariance."""
     means, held = _class_means(features, labels, classes)
     centred = features.double() - means[labels]
     covariance = centred.T @ centred / len(features)
+    variances = covariance.diagonal()
     # With one image a class there is no variance, and any ridge gives the nearest mean.
-    ridge = shrinkage * float(covariance.diagonal().mean()) or 1.0
-    covariance.diagonal().add_(ridge)
+    typical = float(variances.mean()) or 1.0
+    # The hundredth keeps the matrix invertible where a feature never varies.
+    variances += shrinkage * (variances + typical / 100 if per_feature else typical)
     weight = torch.linalg.solve(covariance, means.T).T
     return _linear(weight, -(weight * means).sum(dim=1) / 2, held)
 

@@ -24,7 +24,11 @@ _INCIDENTAL = {
 
 # A setting added after a release goes here, with the value that keeps the old behaviour. At that
 # value it stays out of the hash, so earlier runs are still found and pooled with new ones.
-_NEUTRAL: dict[str, Any] = {"eval.readouts_each_task": True, "eval.shrinkage": 0.1}
+_NEUTRAL: dict[str, Any] = {
+    "eval.readouts_each_task": True,
+    "eval.shrinkage": 0.1,
+    "eval.shrink_per_feature": False,
+}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

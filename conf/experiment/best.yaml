@@ -10,6 +10,8 @@ optimizer:
 augment:
   padding: 2
 eval:
-  predict: average+blocks+mirror+discriminant
+  predict: average+blocks+root+mirror+discriminant
+  shrinkage: 1.0
+  shrink_per_feature: true
   # Building it after every task would cost about as many passes as training does.
   readouts_each_task: false

@@ -9,6 +9,7 @@ from cba_lightning import load_classifier
 from cba_lightning.data.images import ImageSet
 from cba_lightning.evaluation.evaluator import Evaluator
 from cba_lightning.evaluation.readouts import Readouts, renew_statistics
+from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
 from tests.support import assembled, confusion_of, fit, train
 
@@ -44,9 +45,24 @@ def test_discriminant_is_the_nearest_mean_in_the_shrunk_metric(clouds, shrinkage
     assert torch.equal(head(probes).argmax(dim=1), expected)
 
 
-def test_discriminant_copes_with_one_image_a_class():
+def test_shrinking_per_feature_follows_each_variance_and_copes_with_a_dead_feature(clouds):
+    features, labels, held, means, probes = clouds
+    scales = torch.tensor([0, 0.1, 1, 1, 3, 10])
+    features, means, probes = features * scales, means * scales, probes * scales
+    residuals = features - means[torch.searchsorted(held, labels)]
+    variances = residuals.var(dim=0)
+    precision = (residuals.T.cov() + 2 * (variances + variances.mean() / 100).diag()).inverse()
+    gaps = probes[:, None] - means
+    expected = held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
+    per_feature, alike = (discriminant_head(features, labels, 5, 2, own) for own in (True, False))
+    assert torch.equal(per_feature(probes).argmax(dim=1), expected)
+    assert not torch.equal(alike(probes).argmax(dim=1), expected)
+
+
+@pytest.mark.parametrize("per_feature", [False, True])
+def test_discriminant_copes_with_one_image_a_class(per_feature):
     features = torch.randn(3, 6, generator=torch.manual_seed(0))
-    head = discriminant_head(features, torch.arange(3), 3, shrinkage=0.1)
+    head = discriminant_head(features, torch.arange(3), 3, 0.1, per_feature)
     assert head(features).argmax(1).tolist() == [0, 1, 2]
 
 
@@ -79,7 +95,9 @@ def test_stages_compose_in_order(tiny):
         weights.append(torch.cat([weight.flatten() for weight in learner.model.parameters()]))
 
     learner.method.after_step = noting
-    readouts = Readouts([name], learner.model, learner.buffer, 6, rate=0.2, shrinkage=0.1, seed=0)
+    readouts = Readouts(
+        [name], learner.model, learner.buffer, 6, rate=0.2, discriminant=None, seed=0
+    )
     evaluator = Evaluator(data.test, data.tasks, readouts=readouts, predict=name)
     fit(learner, data.stream, evaluator)
 
@@ -143,7 +161,15 @@ def test_block_features_pool_every_block_and_mirror_averages_both_ways(tiny):
     assert network.view == ()
 
 
-@pytest.mark.parametrize("name", ["mirror", "average+blocks+mirror+discriminant"])
+def test_root_keeps_the_sign_and_comes_before_the_mirror():
+    network = Classifier(torch.nn.Flatten(), torch.nn.Identity(), [10 / 255] * 3, [1 / 255] * 3)
+    pixels = torch.tensor([1, 35], dtype=torch.uint8).expand(1, 3, 1, 2)
+    root, mirrored = (network.eval().with_view(view) for view in (["root"], ["root", "mirror"]))
+    torch.testing.assert_close(root(pixels), torch.tensor([[-3.0, 5.0] * 3]))
+    torch.testing.assert_close(mirrored(pixels), torch.ones(1, 6))
+
+
+@pytest.mark.parametrize("name", ["mirror", "average+blocks+root+mirror+discriminant"])
 def test_a_view_is_scored_apart_and_is_kept_with_the_predictor(tiny, colours, name):
     common = (*tiny, "method=er", "backbone=resnet18", "eval.every=0")
     alone = train(*common, f"eval.predict={name}")

@@ -8,6 +8,10 @@ data:
 eval:
   every: 0
   readouts: [average, average+discriminant, average+blocks+discriminant]
+  # These runs compare ways to train. The readout's last refinements are measured apart.
+  predict: average+blocks+mirror+discriminant
+  shrinkage: 0.1
+  shrink_per_feature: false
 grids:
   - seed: range(3)
     cba.enabled: [false, true]
