@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -11,25 +12,31 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
-    """Keep the tests, and the processes that they start, from the user's files and accounts."""
-    home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            patch.delenv(name)
-        for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-            patch.setenv(name, str(home))
-        patch.setenv("NETRC", str(home / "netrc"))
-        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setenv("no_proxy", "127.0.0.1,localhost")
-        # The networks here are too small to gain from threads, and bits can depend on their number.
-        patch.setenv("OMP_NUM_THREADS", "1")
-        torch.set_num_threads(1)
-        gc.freeze()  # Or every collection would walk all that importing torch has made.
-        yield
+def pytest_configure(config):
+    """Keep the tests, and the processes that they start, from the user's files and accounts.
+
+    A fixture would be too late: collection imports libraries that read their variables only once.
+    """
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(home.cleanup)
+    config.add_cleanup(patch.undo)
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "HF_"))]:
+        patch.delenv(name)
+    for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        patch.setenv(name, home.name)
+    patch.setenv("NETRC", f"{home.name}/netrc")
+    patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    patch.setenv("WANDB_ERROR_REPORTING", "false")
+    patch.setenv("HF_HUB_OFFLINE", "1")
+    patch.setenv("no_proxy", "127.0.0.1,localhost")
+    # The networks here are too small to gain from threads, and bits can depend on their number.
+    patch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every garbage collection would walk all that importing torch has made.
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,10 @@
 import copy
+import os
 
 import pytest
 import torch
 import torchvision
+from huggingface_hub import constants as hub
 from timm.models import _builder
 
 from cba_lightning import UserError, load_classifier
@@ -85,6 +87,11 @@ def test_pretrained_weights_bring_their_normalisation_and_load_without_the_hub(b
 def test_unusable_backbones_are_refused(base, backbone, message):
     with pytest.raises(UserError, match=message):
         train(*base, *backbone, config_dir=PLUGINS)
+
+
+def test_the_tests_reach_neither_the_hub_nor_the_users_copies_of_it():
+    assert hub.HF_HUB_OFFLINE
+    assert hub.HF_HUB_CACHE.startswith(os.environ["XDG_CACHE_HOME"])
 
 
 @pytest.mark.parametrize("width", [2, 4, 6])
