@@ -31,16 +31,20 @@ def test_nearest_mean_is_the_highest_cosine(clouds):
     assert torch.equal(cosine_mean_head(features, labels, 5)(probes).argmax(dim=1), expected)
 
 
+def nearest_in_the_metric(features, labels, held, means, probes, ridge):
+    """`ridge` maps the within-class variances to what is added to each."""
+    covariance = (features - means[torch.searchsorted(held, labels)]).T.cov()
+    precision = (covariance + ridge(covariance.diagonal()).diag()).inverse()
+    gaps = probes[:, None] - means
+    return held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
+
+
 @pytest.mark.parametrize("shrinkage", [0.1, 2.0])
 def test_discriminant_is_the_nearest_mean_in_the_shrunk_metric(clouds, shrinkage):
     features, labels, held, means, probes = clouds
-    residuals = torch.cat(
-        [features[labels == y] - mean for y, mean in zip(held, means, strict=True)]
+    expected = nearest_in_the_metric(
+        features, labels, held, means, probes, lambda v: shrinkage * v.mean().expand(6)
     )
-    covariance = residuals.T.cov()
-    precision = (covariance + shrinkage * covariance.trace() / 6 * torch.eye(6)).inverse()
-    gaps = probes[:, None] - means
-    expected = held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
     head = discriminant_head(features, labels, 5, shrinkage)
     assert torch.equal(head(probes).argmax(dim=1), expected)
 
@@ -49,11 +53,9 @@ def test_shrinking_per_feature_follows_each_variance_and_copes_with_a_dead_featu
     features, labels, held, means, probes = clouds
     scales = torch.tensor([0, 0.1, 1, 1, 3, 10])
     features, means, probes = features * scales, means * scales, probes * scales
-    residuals = features - means[torch.searchsorted(held, labels)]
-    variances = residuals.var(dim=0)
-    precision = (residuals.T.cov() + 2 * (variances + variances.mean() / 100).diag()).inverse()
-    gaps = probes[:, None] - means
-    expected = held[torch.einsum("pci,ij,pcj->pc", gaps, precision, gaps).argmin(dim=1)]
+    expected = nearest_in_the_metric(
+        features, labels, held, means, probes, lambda v: 2 * (v + v.mean() / 100)
+    )
     per_feature, alike = (discriminant_head(features, labels, 5, 2, own) for own in (True, False))
     assert torch.equal(per_feature(probes).argmax(dim=1), expected)
     assert not torch.equal(alike(probes).argmax(dim=1), expected)
