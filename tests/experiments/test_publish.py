@@ -43,3 +43,9 @@ def test_the_tables_are_those_of_the_stored_results():
     text = "\n".join(page.read_text("utf-8") for page in tables.PAGES)
     assert tables.fill(text, []) != text
     assert tables.fill(text, selections.load_groups(selections.RESULTS)) == text
+
+
+def test_the_best_recipe_passes_no_more_images_than_its_budget():
+    (recipe,) = selections.best(selections.load_groups(selections.RESULTS))
+    assert max(recipe.values("backward").values()) <= 100_000
+    assert max(recipe.values("forward").values()) <= 125_000
