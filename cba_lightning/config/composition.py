@@ -6,11 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.version import VersionBase
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -30,9 +36,24 @@ def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> D
 
 @contextmanager
 def hydra_session() -> Iterator[None]:
+    """Hydra's state is global, and the calling program may be using it for its own settings."""
     register_schemas()
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with (
+        _set_aside(Singleton._instances, GlobalHydra, JobRuntime, VersionBase),
+        # Hydra would merge our file with a stored schema of the same name.
+        _set_aside(ConfigStore.instance().repo, "config.yaml"),
+        hydra.initialize_config_dir(str(CONF), version_base="1.3"),
+    ):
         yield
+
+
+@contextmanager
+def _set_aside(registry: dict[Any, Any], *keys: object) -> Iterator[None]:
+    kept = {key: registry.pop(key) for key in keys if key in registry}
+    try:
+        yield
+    finally:
+        registry.update(kept)
 
 
 def quote_paths(overrides: Sequence[str]) -> list[str]:
