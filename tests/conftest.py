@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import tempfile
 
@@ -43,6 +44,15 @@ def pytest_collection_finish():
 def _in_an_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
+
+
+@pytest.fixture(autouse=True)
+def _with_a_fresh_logger():
+    """A command run in this process leaves a handler on a stream that pytest then closes."""
+    yield
+    logger = logging.getLogger("cba_lightning")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
