@@ -55,8 +55,9 @@ def _reproduction(groups: Sequence[Group]) -> str:
         row = [_setting(group), f"`{group.settings['method']}`", str(len(group.runs))]
         for figure in ("acc", "fm"):
             row += [_figure(group, figure), _number(published(group).get(figure))]
-        rows.append(row)
-    return _markdown(["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper"], rows, labels=2)
+        rows.append([*row, "; ".join(sorted({run.device for run in group.runs}))])
+    header = ["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper", "Run on"]
+    return _markdown(header, rows, labels=2)
 
 
 def _not_run(groups: Sequence[Group]) -> str:

@@ -67,6 +67,14 @@ def test_a_run_stands_beside_its_published_cell_and_apart_from_its_readout(group
     assert [*blurry, "46.00", "48.00"] in rows("readouts", groups)
 
 
+def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
+    group = selections.reproduction(groups)[0]
+    devices = ["H100, bf16", "CPU, fp32", "H100, bf16"]
+    runs = [replace(group.runs[0], seed=seed, device=name) for seed, name in enumerate(devices)]
+    (row,) = rows("reproduction", [replace(group, runs=runs)])
+    assert row[-1] == "CPU, fp32; H100, bf16"
+
+
 def test_the_cells_that_have_not_been_run_are_listed(groups):
     missing = dict(line.removeprefix("- ").split(": ") for line in lines("not_run", groups))
     assert missing["Table 9"] == "all"
