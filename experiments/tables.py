@@ -60,6 +60,19 @@ def _reproduction(groups: Sequence[Group]) -> str:
     return _markdown(header, rows, labels=2)
 
 
+def _per_task(groups: Sequence[Group]) -> str:
+    """The paper gives these for Table 8 alone, which has ten tasks."""
+    tasks = range(1, 11)
+    rows = []
+    for group in selections.reproduction(groups):
+        paper = published(group)
+        if "task 1" in paper:
+            ours = map(fmean, zip(*(run.matrix[-1] for run in group.runs), strict=True))
+            rows.append([f"`{group.settings['method']}`", *(f"{acc:.1f}" for acc in ours)])
+            rows.append(["the paper", *(f"{paper[f'task {task}']:.1f}" for task in tasks)])
+    return _markdown(["Task", *map(str, tasks)], rows)
+
+
 def _not_run(groups: Sequence[Group]) -> str:
     done = {group_key(group) for group in groups if published(group)}
     cells, missing = defaultdict(list), defaultdict(list)
@@ -174,6 +187,7 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[object]], labels: i
 _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "headline": _headline,
     "reproduction": _reproduction,
+    "per_task": _per_task,
     "not_run": _not_run,
     "readouts": _readouts,
     "best": _best,

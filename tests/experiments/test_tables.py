@@ -75,6 +75,17 @@ def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
     assert row[-1] == "CPU, fp32; H100, bf16"
 
 
+def test_final_accuracies_by_task_are_shown_where_the_paper_has_them(groups):
+    def with_two_seeds(group):
+        finals = [list(range(10)), list(range(1, 11))]
+        runs = [replace(group.runs[0], seed=s, matrix=[[0], row]) for s, row in enumerate(finals)]
+        return replace(group, runs=runs)
+
+    ours, paper = rows("per_task", [with_two_seeds(group) for group in groups])
+    assert ours == ["`der_cba`", *(f"{task}.5" for task in range(10))]
+    assert [*paper[:3], paper[-1]] == ["the paper", "43.4", "24.6", "46.7"]
+
+
 def test_the_cells_that_have_not_been_run_are_listed(groups):
     missing = dict(line.removeprefix("- ").split(": ") for line in lines("not_run", groups))
     assert missing["Table 9"] == "all"
