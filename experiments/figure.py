@@ -26,7 +26,7 @@ def draw(groups: Sequence[Group], file: Path) -> None:
         figure = Figure((5.2, 2.1), layout="constrained")
         axes = figure.add_subplot()
         for setting, group in selections.headline(groups).items():
-            final = np.mean([run.matrix[-1] for run in group.runs], axis=0)
+            final = np.mean(group.final_by_task(), axis=1)
             colour, style = _LOOKS[setting]
             tasks = range(1, len(final) + 1)
             axes.plot(tasks, final, style, color=colour, ms=3.5, lw=1.2, label=setting)

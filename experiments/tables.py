@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 from cba_lightning.report.estimates import estimate, paired_gain
-from cba_lightning.report.grouping import Group
+from cba_lightning.report.grouping import Group, list_devices
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
 from experiments import selections
 
@@ -55,7 +55,7 @@ def _reproduction(groups: Sequence[Group]) -> str:
         row = [_setting(group), f"`{group.settings['method']}`", str(len(group.runs))]
         for figure in ("acc", "fm"):
             row += [_figure(group, figure), _number(published(group).get(figure))]
-        rows.append([*row, "; ".join(sorted({run.device for run in group.runs}))])
+        rows.append([*row, list_devices([group])])
     header = ["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper", "Run on"]
     return _markdown(header, rows, labels=2)
 
@@ -67,7 +67,7 @@ def _per_task(groups: Sequence[Group]) -> str:
     for group in selections.reproduction(groups):
         paper = published(group)
         if "task 1" in paper:
-            ours = map(fmean, zip(*(run.matrix[-1] for run in group.runs), strict=True))
+            ours = map(fmean, group.final_by_task())
             rows.append([f"`{group.settings['method']}`", *(f"{acc:.1f}" for acc in ours)])
             rows.append(["the paper", *(f"{paper[f'task {task}']:.1f}" for task in tasks)])
     return _markdown(["Task", *map(str, tasks)], rows)

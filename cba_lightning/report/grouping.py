@@ -42,6 +42,14 @@ class Group:
         pairs = ((run.seed, run.readouts[name][figure]) for run in self.runs)
         return {seed: value for seed, value in pairs if value is not None}
 
+    def final_by_task(self) -> list[tuple[float, ...]]:
+        """For each task, every run's final accuracy on it."""
+        return list(zip(*(run.matrix[-1] for run in self.runs), strict=True))
+
+
+def list_devices(groups: Iterable[Group]) -> str:
+    return "; ".join(sorted({run.device for group in groups for run in group.runs}))
+
 
 def select(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
     """The runs that meet every `setting=value,value`."""

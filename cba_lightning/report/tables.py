@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from cba_lightning.report.estimates import Estimate, estimate, paired_gain
-from cba_lightning.report.grouping import Group, describe, differing
+from cba_lightning.report.grouping import Group, describe, differing, list_devices
 from cba_lightning.report.published import published
 
 
@@ -155,7 +155,7 @@ def _summary_notes(groups: Sequence[Group]) -> list[str]:
 def _per_task(table: Table, groups: Sequence[Group]) -> Table:
     for group in sorted(groups, key=lambda group: -len(group.runs[0].matrix[-1])):
         paper = published(group)
-        for index, values in enumerate(zip(*(run.matrix[-1] for run in group.runs), strict=True)):
+        for index, values in enumerate(group.final_by_task()):
             column = ("", Measure(f"Task {index + 1}", spread=False))
             table.put(Row(group.row), column, estimate(values), paper.get(f"task {index + 1}"))
         accuracies = estimate([*group.values("acc").values()])
@@ -174,8 +174,7 @@ def _readouts(table: Table, groups: Sequence[Group]) -> Table:
 
 
 def _cost(table: Table, groups: Sequence[Group]) -> Table:
-    devices = sorted({run.device for group in groups for run in group.runs})
-    table.notes.append(f"Training alone, without evaluation. Measured on: {'; '.join(devices)}.")
+    table.notes.append(f"Training alone, without evaluation. Measured on: {list_devices(groups)}.")
     for group in groups:
         paper = published(group)
         for figure, measure in _COSTS.items():
