@@ -61,16 +61,18 @@ def _reproduction(groups: Sequence[Group]) -> str:
 
 
 def _per_task(groups: Sequence[Group]) -> str:
-    """The paper gives these for Table 8 alone, which has ten tasks."""
-    tasks = range(1, 11)
-    rows = []
+    """A table for each setting, as the paper's Tables 7 to 9 differ in their tasks."""
+    tables: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for group in selections.reproduction(groups):
         paper = published(group)
         if "task 1" in paper:
-            ours = map(fmean, group.final_by_task())
-            rows.append([f"`{group.settings['method']}`", *(f"{acc:.1f}" for acc in ours)])
-            rows.append(["the paper", *(f"{paper[f'task {task}']:.1f}" for task in tasks)])
-    return _markdown(["Task", *map(str, tasks)], rows)
+            ours = [fmean(seeds) for seeds in group.final_by_task()]
+            tasks = [str(task + 1) for task in range(len(ours))]
+            tables[_setting(group), *tasks] += [
+                [f"`{group.settings['method']}`", *(f"{acc:.1f}" for acc in ours)],
+                ["the paper", *(f"{paper[f'task {task}']:.1f}" for task in tasks)],
+            ]
+    return "\n\n".join(_markdown(header, rows) for header, rows in tables.items())
 
 
 def _not_run(groups: Sequence[Group]) -> str:

@@ -14,6 +14,8 @@ ACCURACIES = {
     "data=cifar100 buffer=5000 method=der_cba": [25.0],
     "data=cifar10 buffer=200 stream.blur=30 method=er": [50.0],
     "data=cifar10 buffer=200 method=er_cba": [37.0],
+    "data=cifar10 buffer=500 method=er": [42.0],
+    "data=tinyimagenet buffer=5000 method=er": [10.0],
     "experiment=best": [40.0, 42.0, 44.0],
     VALIDATED: [30.0, 31.0, 32.0],
     f"{VALIDATED} cba.enabled=true": [31.0, 33.0, 35.0],
@@ -37,18 +39,24 @@ def groups(tiny, tmp_path_factory):
             folder = results / f"{index}-{seed}"
             folder.mkdir()
             replace(template, config=config, acc=acc, readouts=readouts).write(folder)
-    return [
-        replace(group, runs=[replace(run, images=(50_000, 10_000)) for run in group.runs])
-        for group in selections.load_groups(results)
-    ]
+    return [at_full_size(group) for group in selections.load_groups(results)]
+
+
+def at_full_size(group):
+    images = (100_000 if group.settings["data"] == "tinyimagenet" else 50_000, 10_000)
+    return replace(group, runs=[replace(run, images=images) for run in group.runs])
 
 
 def lines(name, groups):
     return tables.fill(f"<!-- {name} -->\nstale\n<!-- end -->", groups).splitlines()[1:-1]
 
 
+def cells(line):
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
 def rows(name, groups):
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines(name, groups)[2:]]
+    return [cells(line) for line in lines(name, groups)[2:]]
 
 
 def test_validation_runs_stay_out_of_the_headline(groups):
@@ -75,20 +83,29 @@ def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
     assert row[-1] == "CPU, fp32; H100, bf16"
 
 
-def test_final_accuracies_by_task_are_shown_where_the_paper_has_them(groups):
+def test_final_accuracies_by_task_have_a_table_for_each_setting_that_the_paper_gives(groups):
     def with_two_seeds(group):
-        finals = [list(range(10)), list(range(1, 11))]
+        tasks = int(group.settings["stream.tasks"])
+        finals = [list(range(tasks)), list(range(1, tasks + 1))]
         runs = [replace(group.runs[0], seed=s, matrix=[[0], row]) for s, row in enumerate(finals)]
         return replace(group, runs=runs)
 
-    ours, paper = rows("per_task", [with_two_seeds(group) for group in groups])
-    assert ours == ["`der_cba`", *(f"{task}.5" for task in range(10))]
-    assert [*paper[:3], paper[-1]] == ["the paper", "43.4", "24.6", "46.7"]
+    text = "\n".join(lines("per_task", [with_two_seeds(group) for group in groups]))
+    by_setting = {}
+    for table in text.split("\n\n"):
+        header, _, ours, paper = map(cells, table.splitlines())
+        assert ours[1:] == [f"{int(task) - 1}.5" for task in header[1:]]
+        by_setting[header[0]] = (ours[0], header[-1], paper[1], paper[-1])
+    assert by_setting == {
+        "CIFAR-10, 500 slots": ("`er`", "5", "28.3", "78.5"),
+        "CIFAR-100, 5,000 slots": ("`der_cba`", "10", "43.4", "46.7"),
+        "Tiny-ImageNet, 5,000 slots": ("`er`", "10", "14.4", "51.1"),
+    }
 
 
 def test_the_cells_that_have_not_been_run_are_listed(groups):
     missing = dict(line.removeprefix("- ").split(": ") for line in lines("not_run", groups))
-    assert missing["Table 9"] == "all"
+    assert dict(line.split(": ") for line in lines("not_run", []))["- Table 9"] == "all"
     assert "`der`" in missing["Table 8"]
     assert "`der_cba`" not in missing["Table 8"]
     assert "`er` at 500" in missing["Table 6"]
