@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
 RUNS ?= ../cba-lightning-runs
 GRIDS ?= ablation,confirmation,best_seeds,reproduction
 
@@ -25,10 +26,10 @@ demo: .venv/installed ## Compare ER with ER-CBA on digits, over three seeds
 	$(BIN)/python -m cba_lightning.report runs/demo
 
 test: .venv/installed-dev ## Run the quick tests
-	$(BIN)/python -m pytest -m 'not slow and not slurm'
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'not slow and not slurm'
 
 test-slow: .venv/installed-dev ## Run the tests with real processes, wheels and datasets
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow
 
 test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, slurm-wlm and munge)
 	@# getaddrinfo resolves nothing for Slurm while 127.0.0.1 is the only address.
@@ -53,10 +54,11 @@ results: .venv/installed ## Train what experiments/results lacks, and renew the 
 		experiment=$(GRIDS) wandb.mode=disabled out="$(RUNS)/results" $(SETTINGS)
 	$(BIN)/python -m experiments.publish "$(RUNS)/results"
 
-lint: .venv/installed-dev ## Run ruff and mypy
+lint: .venv/installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: .venv/installed-dev ## Format the code and sort its imports
 	$(BIN)/ruff format .

@@ -3,42 +3,48 @@
 B: images in a batch; C: classes.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+if TYPE_CHECKING:
+    from cba_lightning.stream.tasks import Task
+
 Head = Callable[[Tensor], Tensor]
 HeadLoss = Callable[[Head], Tensor]
 
 
-class BiasAdaptor(nn.Module):
-    """`F = z + g(softmax(z))`, with the optimiser that trains `g`.
+class Adaptor(nn.Module, ABC):
+    """`F = z + offset(z)`, with the optimiser that trains the offset. Implement `offset`.
 
-    Outside `outer_step` the offset is a constant: no gradient reaches `g`, or `z` through it.
+    Outside `outer_step` the offset is a constant: no gradient reaches it, or `z` through it.
     """
 
-    def __init__(
-        self, classes: int, width: int = 256, lr: float = 0.001, virtual_lr: float = 0.03
-    ) -> None:
+    task: "Task"  # The learner sets it before every step.
+
+    def __init__(self, lr: float = 0.001, virtual_lr: float = 0.03) -> None:
         super().__init__()
-        self.hidden = nn.Linear(classes, width)
-        self.output = nn.Linear(width, classes)
-        for layer in (self.hidden, self.output):
-            nn.init.xavier_normal_(layer.weight)
-            nn.init.zeros_(layer.bias)
-        self.virtual_lr = virtual_lr
-        self.optimizer = torch.optim.Adam(self.parameters(), lr=lr)
-        self.requires_grad_(False)
+        self.lr, self.virtual_lr = lr, virtual_lr
+
+    @abstractmethod
+    def offset(self, logits: Tensor) -> Tensor:
+        """Raw logits (B, C), detached, to what is added to them."""
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
 
     def forward(self, logits: Tensor) -> Tensor:
         """Raw logits (B, C) to adapted logits (B, C)."""
-        return logits + self.output(self.hidden(logits.detach().softmax(dim=1)).relu())
+        return logits + self.offset(logits.detach())
 
     def outer_step(self, head: nn.Module, train_loss: HeadLoss, buffer_loss: HeadLoss) -> Tensor:
-        """Move `g` so that an SGD step on `train_loss` would lower `buffer_loss`, and return that.
+        """Learn so that an SGD step on `train_loss` would lower `buffer_loss`, and return that.
 
         Each loss takes a function from features to raw logits. `train_loss` passes them through
         this adaptor, `buffer_loss` does not. The head and its gradients are left as they were.
@@ -48,7 +54,7 @@ class BiasAdaptor(nn.Module):
         try:
             gradients = _gradients(train_loss, head, weights, create_graph=True)
             virtual = {name: weights[name] - self.virtual_lr * gradients[name] for name in weights}
-            loss = buffer_loss(_with_weights(head, virtual))
+            loss = _with_weights(buffer_loss, head, virtual)
             self.optimizer.zero_grad()
             loss.backward(inputs=list(self.parameters()))
         finally:
@@ -61,6 +67,30 @@ class BiasAdaptor(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        if "optimizer" in vars(self):  # Loading puts its state where the weights now are.
+            self.set_extra_state(self.get_extra_state())
+        return self
+
+
+class BiasAdaptor(Adaptor):
+    """The paper's: the offset is an MLP of `softmax(z)`."""
+
+    def __init__(
+        self, classes: int, width: int = 256, lr: float = 0.001, virtual_lr: float = 0.03
+    ) -> None:
+        super().__init__(lr, virtual_lr)
+        self.hidden = nn.Linear(classes, width)
+        self.output = nn.Linear(width, classes)
+        for layer in (self.hidden, self.output):
+            nn.init.xavier_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        self.requires_grad_(False)
+
+    def offset(self, logits: Tensor) -> Tensor:
+        return self.output(self.hidden(logits.softmax(dim=1)).relu())
 
 
 def gradient_alignment(
@@ -76,16 +106,32 @@ def gradient_alignment(
 
 
 def _detached_weights(head: nn.Module) -> dict[str, Tensor]:
-    return {name: weight.detach().requires_grad_() for name, weight in head.named_parameters()}
+    """Those that a real step would move."""
+    learned = ((name, weight) for name, weight in head.named_parameters() if weight.requires_grad)
+    return {name: weight.detach().requires_grad_() for name, weight in learned}
 
 
-def _with_weights(head: nn.Module, weights: dict[str, Tensor]) -> Head:
-    return lambda features: functional_call(head, weights, (features,))
+class _LossOfHead(nn.Module):
+    """Puts a whole loss inside `functional_call`, as it may read the head's weights directly."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, loss: HeadLoss) -> Tensor:
+        return loss(self.head)
+
+
+def _with_weights(loss: HeadLoss, head: nn.Module, weights: dict[str, Tensor]) -> Tensor:
+    named = {f"head.{name}": weight for name, weight in weights.items()}
+    return functional_call(_LossOfHead(head), named, (loss,))
 
 
 def _gradients(
     loss: HeadLoss, head: nn.Module, weights: dict[str, Tensor], create_graph: bool = False
 ) -> dict[str, Tensor]:
-    value = loss(_with_weights(head, weights))
-    gradients = torch.autograd.grad(value, list(weights.values()), create_graph=create_graph)
+    value = _with_weights(loss, head, weights)
+    gradients = torch.autograd.grad(
+        value, list(weights.values()), create_graph=create_graph, materialize_grads=True
+    )
     return dict(zip(weights, gradients, strict=True))

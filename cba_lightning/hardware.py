@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -44,21 +45,37 @@ def device_name(device: torch.device) -> str:
     return f"CPU ({platform.machine()}, {capability}, {torch.get_num_threads()} threads)"
 
 
-def prepare(device: torch.device) -> None:
-    """Tune the process for a run, and start its count of peak memory afresh."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        torch.backends.cudnn.benchmark = True
-    elif platform.libc_ver()[0] == "glibc":
-        # By default glibc hands each activation back to the kernel, and faults it in next step.
+def keep_freed_memory() -> None:
+    """By default glibc hands each activation back to the kernel, and faults it in next step.
+
+    This cannot be undone, so it is for programs that own their process.
+    """
+    if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
-        libc.malloc_trim(0)
-        with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextlib.contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Count peak memory afresh, and afterwards restore the flags that a run or Lightning sets."""
+    search = torch.backends.cudnn.benchmark
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            torch.backends.cudnn.benchmark = True
+        elif platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            with contextlib.suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.benchmark = search
+            if deterministic != torch.are_deterministic_algorithms_enabled():  # Slow to set.
+                torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
 
 
 def peak_memory_mb(device: torch.device) -> float:

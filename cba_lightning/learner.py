@@ -1,140 +1,240 @@
-"""The one training step that every method shares, with or without the adaptor."""
+"""The one training step that every method shares, with or without the adaptor. Plain PyTorch."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
-from lightning import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from cba_lightning.adaptor import BiasAdaptor, Head, gradient_alignment
-from cba_lightning.data.stream import StreamBatch
-from cba_lightning.history import History
-from cba_lightning.methods.base import Batches, Context, Method, Terms
-from cba_lightning.methods.step import Batch, Output, Step
+from cba_lightning.adaptor import Adaptor, Head, gradient_alignment
+from cba_lightning.errors import UserError
+from cba_lightning.hardware import to_device
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.memory.policies import Policy
+from cba_lightning.methods.base import Batches, Context, Method, Outputs, Terms
+from cba_lightning.methods.batches import Batch, Output, Step
+from cba_lightning.models.backbones import feature_size_of
 from cba_lightning.models.batchnorm import frozen_statistics
+from cba_lightning.models.classifier import Classifier, Encoding
 from cba_lightning.models.cost import PassCounter
-from cba_lightning.seeds import generator, seed_globals
+from cba_lightning.seeds import generator, restored_globals, seed_globals
+from cba_lightning.stream.augment import Augmentation, unaugmented
+from cba_lightning.stream.batches import TaskData
+from cba_lightning.stream.tasks import Task
 
-Encoded = dict[str, tuple[Batch, Tensor]]  # each batch with its features
+Backward = Callable[[Tensor], Any]
+Encoded = dict[str, tuple[Batch, Encoding]]
+Logged = list[tuple[str, Tensor]]
 
 
-class Learner(LightningModule):
-    """Holds all of a run's training state in its `state_dict`, from the first step on."""
+@dataclass(frozen=True)
+class Prepared:
+    """All that an update reads. `outer` is empty unless an outer step is due."""
+
+    step: Step
+    inner: dict[str, Batch]
+    outer: dict[str, Batch]
+
+
+class Learner(nn.Module):
+    """Holds all training state but the optimiser's in its `state_dict`, from the first step on.
+
+    `learn` is a whole step. docs/api.md describes the arguments.
+    """
 
     def __init__(
         self,
         method: Method,
-        context: Context,
-        optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer],
-        adaptor: BiasAdaptor | None = None,
+        backbone: nn.Module,
         *,
+        classes: int,
+        image_shape: Sequence[int],
+        buffer: int,
+        adaptor: Adaptor | None = None,
+        memory: Policy | None = None,
+        augment: Augmentation | None = None,
+        normalization: tuple[Sequence[float], Sequence[float]] = ((0.0,), (1.0,)),
+        tasks: Sequence[Task] | None = None,
+        most_images: int | None = None,
         seed: int = 0,
         draw_size: int = 32,
         outer_draw_size: int = 32,
         outer_period: int = 5,
         updates: int = 1,
-        log_every: int = 10,
+        grad_clip: float | None = None,
+        bf16: bool = False,
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.model, self.buffer, self.adaptor = context.model, context.buffer, adaptor
-        self.build_optimizer = optimizer
-        self.seed = seed
+        name = type(method).__name__
+        if tasks is None and not method.traits.strictly_online:
+            raise UserError(f"{name} is not strictly online, so give the Learner its `tasks`.")
+        if method.traits.buffer and buffer < 1:
+            raise UserError(f"buffer={buffer} leaves {name} nothing to replay.")
+        if adaptor is not None and (reason := method.traits.against_adaptor):
+            raise UserError(f"The adaptor does not suit {name}: {reason}.")
+        self.seed, self.updates, self.grad_clip = seed, updates, grad_clip
         self.draw_size, self.outer_draw_size = draw_size, outer_draw_size
-        self.outer_period, self.updates, self.log_every = outer_period, updates, log_every
-        self.history = History()
+        self.outer_period = outer_period
+        self.steps = self.steps_in_task = 0
+        self._logged: Logged = []
+
+        feature_size = feature_size_of(backbone, image_shape)
+        known = tasks or [Task(0, range(classes))]
+        head = method.build_head(feature_size, known)
+        self.model = Classifier(backbone, head, *normalization, bf16).train()
+        self.buffer = Buffer(buffer, image_shape, memory, most_images)
+        self.adaptor = None if adaptor is None else adaptor.requires_grad_(False)
+        self.method = method
         # Before `setup`, so that the copies a method makes there are counted too.
         self.passes = PassCounter()
-        self.model.backbone.register_forward_hook(self.passes)
-        self.method = method
-        method.context, method.task = context, context.tasks[0]
-        method.setup()
+        backbone.register_forward_hook(self.passes)
+        method.context = Context(
+            self.model, self.buffer, classes, feature_size, augment or unaugmented, self._log, tasks
+        )
+        self._enter(known[0])
+        with restored_globals(), self.passes.paused():
+            seed_globals(seed, "method setup")
+            method.setup()
+        # Fixed now: a method may freeze some of them for a while.
         self.trained = [weight for weight in self.parameters() if weight.requires_grad]
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.build_optimizer(self.trained)
-
-    def transfer_batch_to_device(self, batch: StreamBatch, *_: Any, **__: Any) -> StreamBatch:
-        return batch  # It loads its own images, straight onto the device.
-
-    def training_step(self, batch: StreamBatch) -> None:
-        method = self.method
-        method.task = batch.task
-        seed_globals(self.seed, "step", batch.step)
-        if batch.step_in_task == 0:
-            method.start_task(batch.data, generator(self.seed, "task start", batch.task.index))
-
-        step = self._step_for(batch)
-        adapt = batch.task.index > 0 and batch.step_in_task % self.outer_period == 0
-        outputs = self._update(batch, step, adapt)
+    def learn(
+        self,
+        images: Tensor,
+        labels: np.ndarray | Tensor,
+        task: Task,
+        optimizer: Optimizer,
+        backward: Backward = Tensor.backward,
+    ) -> Logged:
+        """Train on a stream batch, and return the values that were logged, by name."""
+        prepared = self.prepare(images, labels, task)
+        outputs = self.update(prepared, optimizer, backward)
         for _ in range(self.updates - 1):
-            self._update(batch, step, adapt=False)
-        with torch.no_grad():
-            method.after_step(step, outputs)
+            again = Prepared(prepared.step, _present(self.method.batches(prepared.step)), {})
+            self.update(again, optimizer, backward)
+        self.finish(prepared, outputs)
+        return self.take_logged()
 
-        if batch.ends_task or (batch.step_in_task + 1) % self.log_every == 0:
-            self.history.close_window(batch.images_seen)
-        if batch.ends_task:
-            method.end_task(batch.data, generator(self.seed, "task end", batch.task.index))
-
-    def _step_for(self, batch: StreamBatch) -> Step:
-        images, labels = batch.images.load()
-        if len(batch.slots):
-            stored = self.buffer.read(batch.slots)
-            images = torch.cat([images, stored["images"]])
-            labels = torch.cat([labels, stored["labels"]])
-        return Step(
-            images,
-            labels,
-            index=batch.step,
-            rng=generator(self.seed, "draws", batch.step),
+    def prepare(self, images: Tensor, labels: np.ndarray | Tensor, task: Task) -> Prepared:
+        """Make the step's random choices, on the host, and with them its batches."""
+        host_labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+        self._check(images, host_labels)
+        self._enter(task)
+        device = self.buffer.labels.device
+        step = Step(
+            images.to(device, non_blocking=True),
+            to_device(host_labels.astype(np.int64), device),
+            index=self.steps,
+            rng=generator(self.seed, "draws", self.steps),
             draw_size=self.draw_size,
             _buffer=self.buffer,
+            _host_labels=host_labels,
             _augment=self.method.augment,
-            _stream_rng=generator(self.seed, "stream augmentation", batch.step),
-            _buffer_rng=generator(self.seed, "buffer", batch.step),
+            _stream_rng=generator(self.seed, "stream augmentation", self.steps),
+            _buffer_rng=generator(self.seed, "buffer", self.steps),
         )
+        inner, outer = _present(self.method.batches(step)), {}
+        if self.adaptor is not None and task.index and self.steps_in_task % self.outer_period == 0:
+            rng = generator(self.seed, "outer draws", self.steps)
+            for_outer = replace(step, rng=rng, _stream_rng=rng, draw_size=self.outer_draw_size)
+            with torch.no_grad(), frozen_statistics(self.model):
+                outer = _present(self.method.outer_batches(for_outer))
+        return Prepared(step, inner, outer)
 
-    def _update(self, batch: StreamBatch, step: Step, adapt: bool) -> dict[str, Output]:
-        encoded = self._encode(self.method.batches(step))
-        diagnostics: Terms = {}
-        if self.adaptor is not None and adapt:
-            diagnostics = self._outer_step(self.adaptor, step, encoded)
+    def update(
+        self, prepared: Prepared, optimizer: Optimizer, backward: Backward = Tensor.backward
+    ) -> Outputs:
+        """The device's work: the passes, any outer step, the loss and the optimiser's step."""
+        encoded, diagnostics = self._encode(prepared.inner), {}
+        if self.adaptor is not None and encoded and prepared.outer:
+            with suppress(_NoTermsError):
+                diagnostics = self._outer_step(self.adaptor, encoded, prepared.outer)
 
         outputs = _score(encoded, self.model.head, self.adaptor)
-        terms = self.method.loss(outputs)
+        if not outputs or not (terms := self.method.loss(outputs)):
+            return outputs
         loss = _total(terms)
-        optimizer: Any = self.optimizers()
         optimizer.zero_grad()
-        self.manual_backward(loss)
+        backward(loss)
+        if self.grad_clip is not None:
+            diagnostics["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.grad_clip)
         optimizer.step()
 
-        if diagnostics:
+        if "cba/outer_loss" in diagnostics:
             offsets = torch.cat([out.logits - out.raw_logits for out in outputs.values()])
-            diagnostics["cba/offset_old"] = offsets[:, batch.task.old].mean()
-            diagnostics["cba/offset_new"] = offsets[:, batch.task.new].mean()
-        losses = {f"loss/{name}": term for name, term in terms.items()}
-        self.history.record(batch, {"loss/total": loss, **losses, **diagnostics})
+            for name, part in (("old", self.method.task.old), ("new", self.method.task.new)):
+                if part.stop > part.start:
+                    diagnostics[f"cba/offset_{name}"] = offsets[:, part].mean()
+        values = {"loss/total": loss, **{f"loss/{name}": term for name, term in terms.items()}}
+        self._logged += [(name, value.detach()) for name, value in (values | diagnostics).items()]
         return outputs
 
-    def _encode(self, batches: Batches) -> Encoded:
-        present = {name: batch for name, batch in batches.items() if batch is not None}
-        features = self.model.features_apart(
-            [batch.images for batch in present.values()],
-            [batch.passes for batch in present.values()],
-        )
-        return dict(zip(present, zip(present.values(), features, strict=True), strict=True))
+    def finish(self, prepared: Prepared, outputs: Outputs) -> None:
+        """What follows the updates: the buffer, running averages and counters."""
+        with torch.no_grad():
+            self.method.after_step(prepared.step, outputs)
+        self.steps += 1
+        self.steps_in_task += 1
 
-    def _outer_step(self, adaptor: BiasAdaptor, step: Step, encoded: Encoded) -> Terms:
+    def start_task(self, data: TaskData) -> None:
+        self._enter(data.task)
+        self.method.start_task(data, generator(self.seed, "task start", data.task.index))
+
+    def end_task(self, data: TaskData) -> None:
+        self.method.end_task(data, generator(self.seed, "task end", data.task.index))
+
+    def take_logged(self) -> Logged:
+        """What was logged since the last call. Tensors are still on the device."""
+        logged, self._logged = self._logged, []
+        return logged
+
+    def _check(self, images: Tensor, labels: np.ndarray) -> None:
+        shape, classes = (len(labels), *self.buffer.images.shape[1:]), self.method.context.classes
+        if images.dtype != torch.uint8 or images.shape != shape or not len(labels):
+            raise UserError(
+                f"A batch needs uint8 images of shape {shape}, at least one, and not "
+                f"{images.dtype} of shape {tuple(images.shape)}. The model normalises them."
+            )
+        whole = labels.ndim == 1 and labels.dtype.kind in "iu"
+        if not whole or labels.min() < 0 or labels.max() >= classes:
+            raise UserError(f"Each image needs a label that is an integer from 0 to {classes - 1}.")
+
+    def _enter(self, task: Task) -> None:
+        if self.steps and task.index != self.method.task.index:
+            self.steps_in_task = 0
+        self.method.task = task
+        if self.adaptor is not None:
+            self.adaptor.task = task
+
+    def _log(self, name: str, value: Tensor | float) -> None:
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise UserError(f"log({name!r}) takes a scalar, not shape {tuple(value.shape)}.")
+        # A copy, as it is read later, and may be a counter or a weight that moves on.
+        scalar = self.buffer.labels.new_empty((), dtype=torch.float64)
+        scalar.fill_(value.detach().reshape(()) if isinstance(value, Tensor) else float(value))
+        self._logged.append((f"method/{name}", scalar))
+
+    def _encode(self, batches: dict[str, Batch]) -> Encoded:
+        """Neighbours with the same needs go to the backbone together, so the order is kept."""
+        encodings = []
+        for (gradient, stages), run in groupby(batches.values(), lambda b: (b.gradient, b.stages)):
+            images, passes = zip(*((batch.images, batch.passes) for batch in run), strict=True)
+            with torch.set_grad_enabled(gradient and torch.is_grad_enabled()):
+                encodings += self.model.encode_apart(images, passes, stages)
+        return dict(zip(batches, zip(batches.values(), encodings, strict=True), strict=True))
+
+    def _outer_step(self, adaptor: Adaptor, encoded: Encoded, batches: dict[str, Batch]) -> Terms:
         # The virtual step moves only the head. So the inner step's features serve here too, and
         # the outer draw needs no backward pass through the backbone.
-        inner = {name: (batch, features.detach()) for name, (batch, features) in encoded.items()}
-        rng = generator(self.seed, "outer draws", step.index)
-        outer_step = replace(step, rng=rng, _stream_rng=rng, draw_size=self.outer_draw_size)
-        with torch.no_grad(), frozen_statistics(self.model):
-            outer = self._encode(self.method.outer_batches(outer_step))
+        inner = {
+            name: (batch, (features.detach(), [maps.detach() for maps in stages]))
+            for name, (batch, (features, stages)) in encoded.items()
+        }
 
         def train_loss(head: Head) -> Tensor:
             return _total(self.method.loss(_score(inner, head, adaptor)))
@@ -142,8 +242,9 @@ class Learner(LightningModule):
         def buffer_loss(head: Head) -> Tensor:
             return _total(self.method.outer_loss(_score(outer, head, adaptor=None)))
 
-        # A method's own modules run again in these losses, and must not count the batch again.
-        with frozen_statistics(self.method):
+        with self._rehearsing():
+            with torch.no_grad():
+                outer = self._encode(batches)
             loss = adaptor.outer_step(self.model.head, train_loss, buffer_loss)
             inner_product, cosine = gradient_alignment(self.model.head, train_loss, buffer_loss)
         return {
@@ -152,20 +253,55 @@ class Learner(LightningModule):
             "cba/gradient_cosine": cosine,
         }
 
-    def get_extra_state(self) -> dict[str, int]:
-        return dict(self.passes.counts)
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """The head and the method's loss run again, and must not count the batch or log again."""
+        kept = len(self._logged)
+        try:
+            with frozen_statistics(self):
+                yield
+        finally:
+            del self._logged[kept:]
 
-    def set_extra_state(self, state: dict[str, int]) -> None:
-        self.passes.counts = dict(state)
+    def get_extra_state(self) -> dict[str, Any]:
+        task = self.method.task
+        return {
+            "steps": self.steps,
+            "steps_in_task": self.steps_in_task,
+            "task": [task.index, int(task.classes.start), int(task.classes.stop)],
+            "passes": dict(self.passes.counts),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        index, *classes = state["task"]
+        self._enter(Task(index, range(*classes)))
+        self.steps, self.steps_in_task = state["steps"], state["steps_in_task"]
+        self.passes.counts = dict(state["passes"])
 
 
-def _score(encoded: Encoded, head: Head, adaptor: BiasAdaptor | None) -> dict[str, Output]:
+class _NoTermsError(Exception):
+    """The method has no loss in this step, so there is no outer step either."""
+
+
+def _present(batches: Batches) -> dict[str, Batch]:
+    return {name: batch for name, batch in batches.items() if batch is not None}
+
+
+def _score(encoded: Encoded, head: Head, adaptor: Adaptor | None) -> dict[str, Output]:
     outputs = {}
-    for name, (batch, features) in encoded.items():
-        raw = head(features)
-        outputs[name] = Output(batch, features, raw, raw if adaptor is None else adaptor(raw))
+    for name, (batch, (features, stages)) in encoded.items():
+        with torch.set_grad_enabled(batch.gradient and torch.is_grad_enabled()):
+            raw = head(features)
+            logits = raw if adaptor is None else adaptor(raw)
+        outputs[name] = Output(batch, features, raw, logits, stages)
     return outputs
 
 
 def _total(terms: Terms) -> Tensor:
+    if not terms:
+        raise _NoTermsError
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.ndim:
+            given = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
+            raise UserError(f"The loss term {name!r} must be a scalar tensor, not {given}.")
     return torch.stack(list(terms.values())).sum()

@@ -12,65 +12,93 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from cba_lightning import hardware
 
 _CONSTANT, _LINEAR, _QUADRATIC = 3.4445, -4.7750, 2.0315
+_ADAMW_DEFAULTS: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Muon(torch.optim.Optimizer):
+    """Two parameter groups, the filters and the others, each with an `lr` for a schedule to set."""
+
     def __init__(
         self,
         params: Iterable[nn.Parameter],
-        lr: float = 0.02,
-        momentum: float = 0.9,
-        ns_steps: int = 5,
-        adamw_lr: float = 0.001,
-        weight_decay: float = 0.0,
+        lr: float,
+        momentum: float,
+        ns_steps: int,
+        adamw_lr: float,
+        weight_decay: float,
     ) -> None:
         weights = list(params)
-        super().__init__(weights, {})
-        self.lr, self.momentum, self.ns_steps = lr, momentum, ns_steps
-        self.weight_decay = weight_decay
-        self._momenta = {weight: torch.zeros_like(weight) for weight in weights if weight.ndim == 4}
-        others = [weight for weight in weights if weight.ndim != 4]
-        self._adamw = torch.optim.AdamW(
-            [{"params": others}], adamw_lr, weight_decay=weight_decay, fused=True
+        filters: dict[str, Any] = {"params": [weight for weight in weights if weight.ndim == 4]}
+        # Told that they are fused, `load_state_dict` moves AdamW's step counts to the device.
+        others = {"params": [w for w in weights if w.ndim != 4], "lr": adamw_lr, "fused": True}
+        super().__init__(
+            [filters, others],
+            {"lr": lr, "momentum": momentum, "ns_steps": ns_steps, "weight_decay": weight_decay},
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        self._move_filters()
-        self._adamw.step()
+        filters, others = self.param_groups
+        self._move_filters(filters)
+        self._move_others(others)
         return loss
 
     @torch.no_grad()
-    def _move_filters(self) -> None:
-        by_shape = defaultdict(list)
-        for weight, average in self._momenta.items():
+    def _move_others(self, group: dict[str, Any]) -> None:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight] = {
+                    "exp_avg": torch.zeros_like(weight),
+                    "exp_avg_sq": torch.zeros_like(weight),
+                    "step": weight.new_zeros((), dtype=torch.float32),
+                }
+        states = [self.state[weight] for weight in weights]
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            fused=True,
+            **_ADAMW_DEFAULTS,
+        )
+
+    @torch.no_grad()
+    def _move_filters(self, group: dict[str, Any]) -> None:
+        lr, momentum, by_shape = group["lr"], group["momentum"], defaultdict(list)
+        for weight in group["params"]:
             if weight.grad is not None:
-                average.lerp_(weight.grad, 1 - self.momentum)
+                if not self.state[weight]:
+                    self.state[weight] = {"momentum_buffer": torch.zeros_like(weight)}
+                average = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
                 # The columns' order does not matter, and this one is channels-last memory's.
-                nesterov = weight.grad.lerp(average, self.momentum).permute(0, 2, 3, 1)
+                nesterov = weight.grad.lerp(average, momentum).permute(0, 2, 3, 1)
                 bf16 = hardware.has_native_bf16(weight.device)
                 by_shape[weight.shape].append((weight, nesterov.bfloat16() if bf16 else nesterov))
         for alike in by_shape.values():
             weights, directions = zip(*alike, strict=True)
             stacked = torch.stack(directions)
-            matrices = orthogonalised(stacked.flatten(2), self.ns_steps)
-            rate = self.lr * math.sqrt(max(1, matrices.shape[1] / matrices.shape[2]))
+            matrices = orthogonalised(stacked.flatten(2), group["ns_steps"])
+            rate = lr * math.sqrt(max(1, matrices.shape[1] / matrices.shape[2]))
             updates = matrices.reshape_as(stacked).permute(0, 1, 4, 2, 3)
-            if self.weight_decay:
-                torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
+            if group["weight_decay"]:
+                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             torch._foreach_add_(weights, updates.unbind(), alpha=-rate)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"filters": list(self._momenta.values()), "others": self._adamw.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for average, saved in zip(self._momenta.values(), state_dict["filters"], strict=True):
-            average.copy_(saved)
-        self._adamw.load_state_dict(state_dict["others"])
 
 
 def orthogonalised(matrices: Tensor, steps: int) -> Tensor:

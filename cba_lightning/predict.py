@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cba_lightning.cli.console import refusals_exit
 from cba_lightning.cli.imports import import_heavy
-from cba_lightning.data.scan import scan
+from cba_lightning.cli.spreadsheet import as_text
+from cba_lightning.datasets.scan import scan
 from cba_lightning.errors import UserError
-from cba_lightning.spreadsheet import as_text
 
 _BATCH = 100
 
@@ -50,11 +50,11 @@ def _image_files(path: Path) -> list[str]:
 
 
 def _predict(run: Path, files: list[str], unreadable: list[str]) -> Iterator[tuple[str, str, str]]:
-    load_classifier = import_heavy("trained").load_classifier
+    load_classifier = import_heavy("export.classifier").load_classifier
     import numpy as np
     import torch
 
-    from cba_lightning.data.decode import decode_files, describe
+    from cba_lightning.datasets.decode import decode_files, describe
     from cba_lightning.hardware import choose_device
 
     device = choose_device("auto")

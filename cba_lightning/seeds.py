@@ -6,6 +6,8 @@ random state to checkpoint, and nothing done for one purpose can disturb another
 
 import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -24,3 +26,16 @@ def seed_globals(seed: int, purpose: str, *position: int) -> None:
     torch.default_generator.manual_seed(value)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(value)
+
+
+@contextmanager
+def restored_globals() -> Iterator[None]:
+    """Leave the process-wide generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -1,10 +1,14 @@
-# Every setting, with its default and its limits, is declared in cba_lightning/config/.
+# Settings are declared, with their defaults and limits, in cba_lightning/config/ and in each method.
 # Later entries win: a dataset adjusts the defaults, a method adjusts those, an experiment all.
 defaults:
   - schema/Config@_here_
   - _self_
   - backbone: resnet18
   - optimizer: sgd
+  - scheduler: none
+  - memory: reservoir
+  - augment: crop_flip
+  - logger: null
   - data: cifar10
   - method: er_cba
   - experiment: null

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cba_lightning import Result, load_result
-from cba_lightning.result import FILE_NAME
+from cba_lightning.runs.result import FILE_NAME
 from experiments import figure, selections, tables
 
 

@@ -1,19 +1,25 @@
-"""The tables of the README and the docs, made from experiments/results.
+"""The tables of the README and the docs, made from experiments/results and the code.
 
 A page holds each between the lines `<!-- name -->` and `<!-- end -->`.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import is_dataclass
 from statistics import fmean
 
+from cba_lightning import compose
+from cba_lightning.config.store import options
+from cba_lightning.config.targets import locate
 from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, list_devices
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
+from cba_lightning.settings import declared_settings
 from experiments import selections
 
-PAGES = (selections.ROOT / "README.md", selections.ROOT / "docs/measured.md")
+PAGES = [selections.ROOT / page for page in ("README.md", "docs/measured.md", "docs/methods.md")]
 _DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "tinyimagenet": "Tiny-ImageNet"}
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _READOUT_STEPS = {
@@ -32,6 +38,18 @@ def fill(text: str, groups: Sequence[Group]) -> str:
         text,
         flags=re.DOTALL,
     )
+
+
+def _method_settings(groups: Sequence[Group]) -> str:
+    rows = []
+    for name in options("method"):
+        if not name.endswith("_cba"):
+            target = compose(f"method={name}").method._target_
+            method = locate("method", target)
+            rows.append([f"`{name}`", f"`{target}`", ""])
+            for key, field in declared_settings(method) if is_dataclass(method) else ():
+                rows.append(["", f"`{key}={json.dumps(field.default)}`", field.metadata["about"]])
+    return _markdown(["`method`", "Class and defaults", ""], rows, labels=3).replace('"', "")
 
 
 def _headline(groups: Sequence[Group]) -> str:
@@ -187,6 +205,7 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[object]], labels: i
 
 
 _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
+    "method_settings": _method_settings,
     "headline": _headline,
     "reproduction": _reproduction,
     "per_task": _per_task,

@@ -5,19 +5,25 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from PIL import Image
 
-from cba_lightning import assemble, compose, run, runner
+from cba_lightning import compose, run
 from cba_lightning.config.checks import check
+from cba_lightning.config.schema import Config
 from cba_lightning.config.store import options
-from cba_lightning.data.catalog import open_dataset
-from cba_lightning.learner import Learner
-from cba_lightning.runs.plan import plan_run
+from cba_lightning.datasets.catalog import open_dataset
+from cba_lightning.training.assemble import assemble
+from cba_lightning.training.module import LearnerModule
+from cba_lightning.training.plan import plan_run
+from cba_lightning.training.trainer import build_trainer, quiet_lightning
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = ROOT / "docs/examples"
@@ -60,17 +66,27 @@ def dataset_of(*overrides):
     return open_dataset(check(compose(*overrides)).data)
 
 
+CPU = torch.device("cpu")
+_MODULES = weakref.WeakValueDictionary()
+
+
 def assembled(*overrides, config_dir=None):
-    """The learner and the data of a run that has not begun."""
+    """The learner of a run that has not begun, and its curriculum, stream and LightningModule."""
     config = check(compose(*overrides, config_dir=config_dir))
     plan = plan_run(config, open_dataset(config.data))
-    data = assemble.build_data(plan.config, plan.dataset, torch.device("cpu"))
-    return assemble.build_learner(plan.config, plan.dataset, data, bf16=False), data
+    parts = assemble(plan.config, plan.dataset, CPU, bf16=False)
+    learner = parts.module.learner
+    _MODULES[id(learner)] = parts.module
+    return learner, SimpleNamespace(**vars(parts.curriculum), **vars(parts))
 
 
 def fit(learner, batches, *callbacks):
-    with runner._quiet_lightning():
-        runner._trainer(torch.device("cpu"), list(callbacks)).fit(learner, iter(batches))
+    """Train an assembled learner through Lightning. Returns the curves so far."""
+    module = _MODULES[id(learner)]
+    with quiet_lightning():
+        trainer = build_trainer(Config(), CPU, Path(), callbacks, TorchCheckpointIO())
+        trainer.fit(module, iter(batches))
+    return module.history.rows
 
 
 def copied_state(module):
@@ -90,7 +106,7 @@ def outcome(result):
 
 def signal_after(monkeypatch, steps, number=signal.SIGTERM):
     """Raise the signal in each of these steps. Returns the steps at which it has been raised."""
-    real, raised = Learner.training_step, []
+    real, raised = LearnerModule.training_step, []
 
     def interrupted(self, batch):
         real(self, batch)
@@ -98,7 +114,7 @@ def signal_after(monkeypatch, steps, number=signal.SIGTERM):
             raised.append(batch.step)
             signal.raise_signal(number)
 
-    monkeypatch.setattr(Learner, "training_step", interrupted)
+    monkeypatch.setattr(LearnerModule, "training_step", interrupted)
     return raised
 
 

@@ -62,6 +62,15 @@ def test_offset_is_a_constant_to_the_classifier():
     assert all(weight.grad is None for weight in adaptor.parameters())
 
 
+def test_adams_state_follows_the_weights(problem):
+    adaptor, head, train_loss, buffer_loss = problem
+    adaptor.outer_step(head, train_loss, buffer_loss)
+    loaded = BiasAdaptor(5, width=4)
+    loaded.load_state_dict(adaptor.state_dict())
+    averages = [state["exp_avg"] for state in loaded.to("meta").optimizer.state.values()]
+    assert [average.device.type for average in averages] == ["meta"] * 4
+
+
 def test_alignment_is_that_of_the_two_gradients(problem):
     _, head, *losses = problem
     train, buffer = (

@@ -53,6 +53,18 @@ def test_scr_predicts_by_nearest_mean_and_refuses_cba(tiny):
         compose("method=scr", "cba.enabled=true", config_dir=EXAMPLES)
 
 
+def test_two_totals_shifts_old_and_new_classes_as_wholes_and_learns(tiny):
+    learner, data = assembled(*tiny, "cba._target_=two_totals.TwoTotals", config_dir=EXAMPLES)
+    curves = fit(learner, list(data.stream)[:10])
+    assert curves[-1]["cba/offset_new"] != 0
+    logits = torch.tensor([[1.0, 2, 3, 4, 0, 0], [2, 1, 4, 3, 0, 0], [4, 3, 2, 1, 0, 0]])
+    offset, same_totals, other_totals = learner.adaptor.offset(logits)
+    old, _, new, *_ = offset.tolist()
+    assert offset.tolist() == [old, old, new, new, 0, 0]
+    torch.testing.assert_close(offset, same_totals)
+    assert not torch.allclose(offset, other_totals)
+
+
 @pytest.mark.slow
 def test_own_methods_run_in_a_sweep_and_get_their_gains(tiny):
     sweep = ("-m", "--config-dir", EXAMPLES, *tiny, "method=er,mir,scr", "cba.enabled=false,true")
@@ -66,10 +78,12 @@ def test_own_methods_run_in_a_sweep_and_get_their_gains(tiny):
 
 
 @pytest.mark.slow
-def test_plain_loop_learns_without_lightning_or_hydra():
+@pytest.mark.parametrize("name", ["plain_loop.py", "own_loop.py"])
+def test_loops_learn_without_lightning_or_hydra(name):
     script = (
-        f"import runpy, sys; loop = runpy.run_path({str(EXAMPLES / 'plain_loop.py')!r});"
-        "print(len(loop['adaptor'].optimizer.state), *sorted(sys.modules))"
+        f"import runpy, sys; loop = runpy.run_path({str(EXAMPLES / name)!r});"
+        "adaptor = loop.get('adaptor') or loop['learner'].adaptor;"
+        "print(len(adaptor.optimizer.state), *sorted(sys.modules))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True

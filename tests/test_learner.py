@@ -80,7 +80,7 @@ def test_offsets_in_the_curves_are_the_adaptors_own(tiny):
     learner.adaptor.output.weight.zero_()
     learner.adaptor.output.bias.copy_(torch.tensor([1.0, 3.0, -1.0, -2.0, 10.0, 20.0]))
     fit(learner, data.stream)
-    second_task, third_task = learner.history.rows[5], learner.history.rows[10]
+    second_task, third_task = data.module.history.rows[5], data.module.history.rows[10]
     assert (second_task["cba/offset_old"], second_task["cba/offset_new"]) == pytest.approx(
         (2, -1.5)
     )
@@ -125,10 +125,12 @@ class Operations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name", [*METHODS, "der_cba memory=balanced augment=strong scheduler=cosine grad_clip=1"]
+)
 def test_a_step_reads_nothing_on_the_host_and_keeps_its_shapes(tiny, name, monkeypatch):
-    learner, data = assembled(*tiny, f"method={name}", "cba.period=1", "log_every=100")
-    batches, traces, real = list(data.stream), [], learner.training_step
+    learner, data = assembled(*tiny, *f"method={name}".split(), "cba.period=1", "log_every=100")
+    batches, traces, real = list(data.stream), [], data.module.training_step
     last = len(batches) - 1
 
     def watched(batch):
@@ -140,7 +142,7 @@ def test_a_step_reads_nothing_on_the_host_and_keeps_its_shapes(tiny, name, monke
             real(batch)
         traces.append(operations)
 
-    learner.training_step = watched
+    data.module.training_step = watched
     fit(learner, batches)
     # Adam counts its steps in tensors that stay on the host, wherever the weights are.
     states = learner.adaptor.optimizer.state.values() if learner.adaptor else []

@@ -16,7 +16,9 @@ def test_filters_move_as_flattened_matrices_and_the_rest_by_adamw(layout):
     start = copy.deepcopy(list(network.parameters()))
     twins = [weight.detach().flatten(min(1, weight.ndim - 1)).clone() for weight in start]
     filters, others = [twins[0], twins[2]], [twins[1], *twins[3:]]
-    ours = Muon(network.parameters(), lr=0.05, momentum=0.8, adamw_lr=0.01, weight_decay=0.3)
+    ours = Muon(
+        network.parameters(), lr=0.05, momentum=0.8, ns_steps=5, adamw_lr=0.01, weight_decay=0.3
+    )
     theirs = [torch.optim.Muon(filters, 0.05, 0.3, 0.8), torch.optim.AdamW(others, 0.01)]
     theirs[1].param_groups[0]["weight_decay"] = 0.3
     for _ in range(3):

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
-from cba_lightning import load_classifier, load_result
+from cba_lightning import Result, hardware, load_classifier, load_result
 from cba_lightning.report.collect import collect
+from cba_lightning.runs import result
 from tests.support import dataset_of, train
 
 FORMATS = Path(__file__).with_name("formats")
@@ -17,32 +19,59 @@ SETTINGS = (
     *("stream.batch_size=40", "eval.readouts=[average]", "precision=fp32"),
     *("device=cpu", "wandb.mode=disabled"),
 )
-every_format = pytest.mark.parametrize("stored", sorted(FORMATS.iterdir()), ids=lambda p: p.name)
+FURTHER = {
+    "stopped": (),
+    "stopped_muon": ("optimizer=muon",),
+    "stopped_cosine": ("optimizer=muon", "scheduler=cosine", "memory=balanced"),
+}
 
 
-@every_format
+def each(pattern):
+    found = sorted(FORMATS.glob(pattern))
+    return pytest.mark.parametrize("stored", found, ids=lambda p: f"{p.parent.name}-{p.name}")
+
+
+@each("*/finished")
 def test_result_opens_whole_and_its_command_still_finds_it(stored):
-    shutil.copytree(stored / "finished", "runs")
+    shutil.copytree(stored, "runs")
     (folder,) = Path("runs").iterdir()
-    assert vars(load_result(folder)) == json.loads((folder / "result.json").read_text())
+    content = json.loads((folder / "result.json").read_text())
+    assert {key: getattr(load_result(folder), key) for key in content} == content
     assert train(*SETTINGS) == load_result(folder)
 
 
-@every_format
+@each("*/finished")
+def test_result_opens_when_either_side_has_a_further_field(stored, monkeypatch):
+    (folder,) = stored.iterdir()
+    content = json.loads((folder / "result.json").read_text())
+    Path("result.json").write_text(json.dumps(content | {"newer": 1}))
+    assert load_result(".") == load_result(folder)
+    later = make_dataclass("Later", [("newer", int | None, None)], bases=(Result,), frozen=True)
+    monkeypatch.setattr(result, "Result", later)
+    assert (load_result(folder).newer, load_result(".").newer) == (None, 1)
+
+
+@each("*/finished")
 def test_predictor_gives_the_stored_predictions(stored):
-    (folder,) = (stored / "finished").iterdir()
+    (folder,) = stored.iterdir()
     images, labels = dataset_of("data=digits").test.load()
     predicted = load_classifier(folder)(images).argmax(dim=1)
     confusion = torch.bincount(10 * labels + predicted, minlength=100).view(10, 10)
     assert confusion.tolist() == load_result(folder).diagnostics["confusion_matrix"]
 
 
-@every_format
-def test_checkpoint_resumes_to_the_stored_result(stored, caplog):
+@each("*/stopped*")
+def test_checkpoint_resumes_to_the_unbroken_run(stored, caplog, monkeypatch):
+    """To rounding, since the first steps were taken on another machine."""
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: False)  # As on that one.
     caplog.set_level("INFO", "cba_lightning")
-    shutil.copytree(stored / "stopped", "runs")
+    shutil.copytree(stored, "runs")
     assert [problem.state for problem in collect([Path("runs")])[1]] == ["unfinished"]
-    resumed, expected = train(*SETTINGS), load_result(next((stored / "finished").iterdir()))
+    settings = (*SETTINGS, *FURTHER[stored.name])
+    resumed, expected = train(*settings), train(*settings, "out=unbroken")
     assert "Resuming" in caplog.text
-    losses = [[row["loss/total"] for row in result.curves] for result in (resumed, expected)]
+    if stored.name == "stopped":
+        expected = load_result(next(stored.with_name("finished").iterdir()))
+    losses = [[row["loss/total"] for row in one.curves] for one in (resumed, expected)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert resumed.cost["forward"] == expected.cost["forward"]

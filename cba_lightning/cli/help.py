@@ -1,9 +1,11 @@
 """`--help`, made from the config files and the schemas, so that it cannot go stale."""
 
+import json
 import textwrap
-from dataclasses import MISSING
 
-from cba_lightning.config.store import GROUPS, described_settings, options
+from cba_lightning.config.schema import SETTINGS
+from cba_lightning.config.store import GROUPS, options
+from cba_lightning.settings import default_of
 
 _USAGE = """\
 Online continual learning with the Continual Bias Adaptor.
@@ -17,7 +19,7 @@ Flags:
   -m                 sweep every combination of the values given, or an experiment's grid
   --dry-run          list the jobs, and which of them are done
   --prepare          download and cache the jobs' data, and train nothing
-  --config-dir DIR   add your own methods, backbones and experiments
+  --config-dir DIR   your own methods and experiments, which win over built-in ones
   --cfg job          print the settings, with those of the method, backbone and optimizer
   --hydra-help       Hydra's other flags
 """
@@ -33,9 +35,8 @@ def help_text() -> str:
             subsequent_indent=" " * 21,
         )
     lines += ["", "Settings, with their defaults. A dataset may bring its own."]
-    for key, field in described_settings():
-        if key not in ("data.name", "grids"):
-            default = [] if field.default is MISSING else field.default
-            shown = "null" if default is None else str(default).lower()
-            lines.append(f"  {f'{key}={shown}':<29}{field.metadata['about']}")
+    for key, field in SETTINGS.items():
+        if key != "grids" and not key.endswith(".name"):
+            shown = json.dumps(default_of(field)).strip('"')
+            lines.append(f"  {f'{key}={shown} ':<29}{field.metadata['about']}")
     return "\n".join(lines)

@@ -2,20 +2,29 @@
 
 import gc
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 
 
-@cache
-def import_heavy(name: str) -> ModuleType:
-    """A module of this package, imported without the garbage collector.
+@contextmanager
+def importing_much() -> Iterator[None]:
+    """Without the garbage collector.
 
     Importing torch and Lightning makes very many objects that live as long as the process. The
     collector would walk them again and again, during the import and once more at exit.
     """
     gc.disable()
     try:
-        return importlib.import_module(f"cba_lightning.{name}")
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+@cache
+def import_heavy(name: str) -> ModuleType:
+    """A module of this package."""
+    with importing_much():
+        return importlib.import_module(f"cba_lightning.{name}")

@@ -1,5 +1,7 @@
 """Reads the command line, and starts a run or a sweep."""
 
+import json
+import math
 import sys
 from pathlib import Path
 
@@ -9,10 +11,14 @@ from omegaconf import DictConfig
 
 from cba_lightning.cli.console import refusals_exit, show_messages
 from cba_lightning.cli.help import help_text
-from cba_lightning.cli.imports import import_heavy
+from cba_lightning.cli.imports import importing_much
 from cba_lightning.cli.sweep import Sweep
-from cba_lightning.config.composition import compose, hydra_session, quote_paths, use_config_dir
+from cba_lightning.cli.workers import run_in_own_process
+from cba_lightning.config.checks import check, check_quickly
+from cba_lightning.config.composition import composed, hydra_session, quote_paths
+from cba_lightning.config.own_files import searched_first, use_config_dir
 from cba_lightning.config.store import CONF, register_schemas
+from cba_lightning.config.targets import method_defaults
 from cba_lightning.errors import UserError
 
 
@@ -34,9 +40,11 @@ def main() -> None:
             getattr(arguments, flag) for flag in ("cfg", "info", "hydra_help", "shell_completion")
         )
         if only_shows or arguments.config_path or arguments.config_name:
-            _hand_to_hydra()
+            if arguments.cfg and not (arguments.config_path or arguments.config_name):
+                sys.argv[1:1] = _method_defaults(overrides, folder)
+            _hand_to_hydra(folder)
         elif arguments.multirun or arguments.dry_run or arguments.prepare:
-            with hydra_session():
+            with hydra_session(folder):
                 sweep = Sweep(overrides, folder)
                 if arguments.dry_run:
                     return sweep.show()
@@ -44,21 +52,34 @@ def main() -> None:
                     return sweep.prepare()
                 if sweep.is_grid:
                     return sweep.launch()
-            _hand_to_hydra()  # Another sweeper, such as Optuna's, chooses the jobs.
+            _hand_to_hydra(folder)  # Another sweeper, such as Optuna's, chooses the jobs.
         else:
-            if compose(*overrides, config_dir=folder).grids:
-                raise UserError("This experiment is a sweep. Add -m to run it, or --dry-run.")
-            _hand_to_hydra()
+            with composed(overrides, folder) as config:
+                if check_quickly(config).grids:
+                    raise UserError("This experiment is a sweep. Add -m to run it, or --dry-run.")
+                with importing_much():
+                    check(config)
+            _hand_to_hydra(folder)
 
 
-def _hand_to_hydra() -> None:
+def _method_defaults(overrides: list[str], folder: Path | None) -> list[str]:
+    """As overrides, for Hydra to print with the rest."""
+    with composed(overrides, folder) as config:
+        defaults = method_defaults(config.method).items()
+    return [f"method.{name}={json.dumps(value, ensure_ascii=False)}" for name, value in defaults]
+
+
+def _hand_to_hydra(folder: Path | None) -> None:
     register_schemas()
-    hydra.main(str(CONF), "config", version_base="1.3")(_run_one)()
+    with searched_first(folder):
+        hydra.main(str(CONF), "config", version_base="1.3")(_run_one)()
 
 
 def _run_one(config: DictConfig) -> float:
     with refusals_exit():
-        result = import_heavy("runner").run(config)
+        result = run_in_own_process(config)
+    if result is None:
+        return math.nan  # A sweeper then counts the trial as failed.
     print(result.summary())
     print(f"Result: {result.folder / 'result.json'}")
     return result.acc

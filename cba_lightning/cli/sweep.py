@@ -21,16 +21,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from cba_lightning.cli.grid import as_overrides, expand, parse_axes
 from cba_lightning.cli.imports import import_heavy
-from cba_lightning.cli.workers import count_workers, run_job, stopping_workers
-from cba_lightning.config.checks import check
-from cba_lightning.config.composition import explained, search_path
+from cba_lightning.cli.workers import SHORTENED, count_workers, run_job, stopping_workers
+from cba_lightning.config.checks import check, check_quickly
+from cba_lightning.config.composition import explained
 from cba_lightning.errors import NotDownloadedError, UserError
-from cba_lightning.result import load_result
-from cba_lightning.runs.folder import RunFolder
+from cba_lightning.runs.result import load_result
+from cba_lightning.runs.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from cba_lightning.data.images import Dataset
-    from cba_lightning.runs.plan import Plan
+    from cba_lightning.datasets.images import Dataset
+    from cba_lightning.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -40,25 +40,28 @@ class Job:
     overrides: list[str]
     plan: "Plan | None" = None
     failure: str | None = None
+    shortened: bool = False
 
     @property
     def state(self) -> str:
         if self.failure:
             return "failed"
+        if self.shortened:
+            return SHORTENED
         if self.plan and self.plan.folder.finished and not self.plan.config.rerun:
             return "done"
         return "resume" if self.plan and self.plan.folder.checkpoint.exists() else "to do"
 
 
 class Sweep:
-    """Lives inside a `hydra_session`."""
+    """Lives inside the `hydra_session` of its `config_dir`."""
 
     def __init__(self, overrides: list[str], config_dir: Path | None) -> None:
         self._config_dir = config_dir
         self._loader = GlobalHydra.instance().config_loader()
         self._parser = OverridesParser.create(self._loader)
         self._datasets: dict[tuple[Any, ...], Dataset | UserError] = {}
-        self._overrides = [*search_path(config_dir), *overrides]
+        self._overrides = overrides
         with explained(overrides, config_dir):
             self._master = self._loader.load_configuration(
                 "config", self._overrides, RunMode.MULTIRUN
@@ -99,6 +102,9 @@ class Sweep:
         """Note the job's failure, or else give its ACC."""
         if job.plan:
             folder = job.plan.folder
+            if failures.get(folder) == SHORTENED:
+                job.shortened = True
+                return f"{SHORTENED:<10}"
             job.failure = failures.get(folder) or (
                 None if folder.finished else "It did not finish."
             )
@@ -168,8 +174,9 @@ class Sweep:
 
     def _plan(self, overrides: list[str], download: bool) -> "Plan":
         with explained(overrides, self._config_dir):
-            config = check(self._compose(overrides))
-        open_dataset = import_heavy("data.catalog").open_dataset
+            check_quickly(composed := self._compose(overrides))
+            open_dataset = import_heavy("datasets.catalog").open_dataset
+            config = check(composed)
         key = astuple(config.data)
         if key not in self._datasets:
             try:
@@ -178,14 +185,16 @@ class Sweep:
                 self._datasets[key] = error
         if isinstance(dataset := self._datasets[key], UserError):
             raise dataset
-        return import_heavy("runs.plan").plan_run(config, dataset)
+        return import_heavy("training.plan").plan_run(config, dataset)
 
     def _report(self, jobs: list[Job], labels: list[str], finished: bool = False) -> None:
         for job, label in zip(jobs, labels, strict=True):
             print(label, " ".join(job.overrides))
             if job.failure:
                 print("    " + job.failure.replace("\n", "\n    "))
-        states = Counter("done" if finished and not job.failure else job.state for job in jobs)
+        states = Counter(
+            "done" if finished and not (job.failure or job.shortened) else job.state for job in jobs
+        )
         print(f"{len(jobs)} jobs: " + ", ".join(f"{n} {state}" for state, n in states.items()))
         if states["failed"]:
             sys.exit(1)

@@ -18,18 +18,27 @@ from omegaconf import DictConfig
 
 from cba_lightning.cli.console import show_messages
 from cba_lightning.cli.imports import import_heavy
-from cba_lightning.config.composition import use_config_dir
+from cba_lightning.config.own_files import use_config_dir
 from cba_lightning.errors import UserError
-from cba_lightning.runs.folder import RunFolder
+from cba_lightning.runs.result import Result
+from cba_lightning.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_SAVE = 60
+SHORTENED = "shortened"
+
+
+def run_in_own_process(config: DictConfig) -> Result | None:
+    """The process is the command's, so it may be tuned for good."""
+    run = import_heavy("training.runner").run
+    import_heavy("hardware").keep_freed_memory()
+    return run(config)
 
 
 def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> str | None:
-    """Train one run. Return why it failed, as text, since not every exception can be pickled."""
-    run = import_heavy("runner").run
+    """Train one run. Return why it has no result, as text: not every exception can be pickled."""
+    import_heavy("training.runner")
     import torch
 
     show_messages()
@@ -39,7 +48,9 @@ def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -
         seat, _ = take_seat(Path(HydraConfig.get().sweep.dir))
         config.device = f"cuda:{seat % gpus}"
     try:
-        log.info("%s\n", run(config).summary())
+        if (result := run_in_own_process(config)) is None:
+            return SHORTENED
+        log.info("%s\n", result.summary())
     except UserError as error:
         log.error("Error: %s", error)
         return str(error)

@@ -3,44 +3,53 @@
 import re
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
+from importlib.util import find_spec
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from cba_lightning.config.components import COMPONENTS, ResNet
-from cba_lightning.config.fields import check_limits
-from cba_lightning.config.schema import Config, Data, Eval
-from cba_lightning.config.targets import check_component, traits_of
+from cba_lightning.config.components import Memory, ResNet
+from cba_lightning.config.part_checks import check_classes, check_part
+from cba_lightning.config.schema import PARTS, Config, Eval
+from cba_lightning.config.targets import traits_of
+from cba_lightning.config.trainer_flags import REFUSED
+from cba_lightning.datasets.source import Data
 from cba_lightning.errors import UserError, suggest
-from cba_lightning.readout_names import canonical_readout
-from cba_lightning.traits import Traits
+from cba_lightning.evaluation.readout_names import canonical_readout
+from cba_lightning.settings import check_limits
 
 
 def check(composed: DictConfig) -> Config:
     """Refuse bad settings, and give each good one a single spelling."""
+    config = check_quickly(composed)
+    _check_method(config)
+    check_classes(config)
+    return config
+
+
+def check_quickly(composed: DictConfig) -> Config:
+    """The checks that import no class, and so no torch."""
     try:
         _check_fields(composed, prefix="")
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         config = OmegaConf.to_object(composed)
-        assert isinstance(config, Config)
-        for group in COMPONENTS:
-            options = OmegaConf.to_container(composed[group], resolve=True, throw_on_missing=True)
-            setattr(config, group, check_component(group, options))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Give it a value.") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-
-    traits = traits_of(config.method)
-    slots = _slots(config.buffer)
-    config.buffer = slots if traits.buffer else 0
+    assert isinstance(config, Config)
+    for group in PARTS:
+        setattr(config, group, check_part(group, values[group]))
+    config.buffer = _slots(config.buffer)
     config.stream.class_order = _class_order(config.stream.class_order)
     _check_readouts(config.eval, config.backbone)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):
         raise UserError(f"device={config.device} is not one of auto, cpu, cuda and cuda:N.")
+    if "tensorboard" in config.logger and not find_spec("tensorboard"):
+        raise UserError("logger=tensorboard needs the extra: pip install '.[tensorboard]'.")
     _check_data(config.data)
-    _check_blur(config, traits)
-    _check_method(config, traits)
+    _check_blur(config)
     return config
 
 
@@ -51,13 +60,15 @@ def _check_fields(node: DictConfig, prefix: str) -> None:
         return
     declared = {field.name: field for field in fields(schema)}
     for name in map(str, node):
+        if way := REFUSED.get(prefix + name):
+            raise UserError(f"{prefix}{name} cannot work here. {way}")
         if name not in declared:
-            known = (prefix + other for other in declared if other != "_target_")
+            known = (prefix + other for other in declared)
             raise UserError(f"{prefix}{name} is not a setting. {suggest(prefix + name, known)}")
         if isinstance(node[name], DictConfig):
             _check_fields(node[name], f"{prefix}{name}.")
         else:
-            check_limits(prefix + name, node[name], declared[name])
+            check_limits(prefix + name, node[name], declared[name].metadata)
 
 
 def _slots(value: Any) -> int:
@@ -100,7 +111,7 @@ def _check_data(data: Data) -> None:
         raise UserError(f"data.size is for data=folder; {data.name} keeps its own size.")
 
 
-def _check_blur(config: Config, traits: Traits) -> None:
+def _check_blur(config: Config) -> None:
     blur = config.stream.blur
     if 0 < blur < 1:
         raise UserError(
@@ -108,30 +119,28 @@ def _check_blur(config: Config, traits: Traits) -> None:
         )
     if blur and config.stream.tasks == 1:
         raise UserError(f"stream.blur={blur:g} needs other tasks to deal to, but stream.tasks=1.")
-    if blur and traits.tasks == "disjoint":
-        raise UserError(
-            f"stream.blur={blur:g} does not suit {config.method['name']}: its loss and its buffer "
-            "quotas assume that each class comes in one task. Use stream.blur=0."
-        )
 
 
-def _check_method(config: Config, traits: Traits) -> None:
-    name = config.method["name"]
-    if traits.buffer and not config.buffer:
+def _check_method(config: Config) -> None:
+    name, traits = config.method["name"], traits_of(config.method)
+    if not traits.buffer:
+        config.buffer = 0
+    elif not config.buffer:
         raise UserError(
             f"buffer=0 leaves {name} nothing to replay. Write 5000 or 5k with no comma, "
             "or use method=sgd."
         )
+    if config.stream.blur and traits.tasks == "disjoint":
+        raise UserError(
+            f"stream.blur={config.stream.blur:g} does not suit {name}: its loss and its buffer "
+            "quotas assume that each class comes in one task. Use stream.blur=0."
+        )
+    if traits.buffer not in ("reservoir", None) and config.memory["_target_"] != Memory._target_:
+        raise UserError(
+            f"memory={config.memory['name']} does not suit {name}, which fills its buffer by "
+            "quotas at each task's end. Leave it out."
+        )
     if config.eval.readouts and not traits.buffer:
         raise UserError(f"eval.readouts and eval.predict need a buffer, and {name} has none.")
-    if not config.cba.enabled:
-        return
-    if traits.head == "unused":
-        reason = "its loss ignores the head, whose logits the adaptor shifts"
-    elif traits.head != "linear":
-        reason = f"the adaptor needs a linear head, not a {traits.head} one"
-    elif traits.buffer != "reservoir":
-        reason = "the outer step draws from a reservoir buffer, which it lacks"
-    else:
-        return
-    raise UserError(f"cba.enabled=true does not suit {name}: {reason}.")
+    if config.cba["enabled"] and (reason := traits.against_adaptor):
+        raise UserError(f"cba.enabled=true does not suit {name}: {reason}.")

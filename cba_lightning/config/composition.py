@@ -1,7 +1,6 @@
 """Composes settings with Hydra, and turns its errors into a line or two that name the cause."""
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -21,27 +20,39 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from cba_lightning.config.checks import check
+from cba_lightning.config.own_files import searched_first, use_config_dir
+from cba_lightning.config.schema import PARTS
 from cba_lightning.config.store import CONF, GROUPS, known_keys, options, register_schemas
+from cba_lightning.config.targets import method_defaults
+from cba_lightning.config.trainer_flags import REFUSED
 from cba_lightning.errors import UserError, suggest
 
 
 def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> DictConfig:
     """The settings that these command-line overrides give, checked."""
     folder = None if config_dir is None else use_config_dir(Path(config_dir))
-    with hydra_session(), explained(overrides, folder):
-        config = hydra.compose("config", [*search_path(folder), *quote_paths(overrides)])
+    with composed(overrides, folder) as config:
         check(config)
+        config.method.update(method_defaults(config.method))
         return config
 
 
 @contextmanager
-def hydra_session() -> Iterator[None]:
+def composed(overrides: Sequence[str], folder: Path | None) -> Iterator[DictConfig]:
+    """Unchecked settings, in a context that explains their faults."""
+    with hydra_session(folder), explained(overrides, folder):
+        yield hydra.compose("config", quote_paths(overrides))
+
+
+@contextmanager
+def hydra_session(folder: Path | None = None) -> Iterator[None]:
     """Hydra's state is global, and the calling program may be using it for its own settings."""
     register_schemas()
     with (
         _set_aside(Singleton._instances, GlobalHydra, JobRuntime, VersionBase),
         # Hydra would merge our file with a stored schema of the same name.
         _set_aside(ConfigStore.instance().repo, "config.yaml"),
+        searched_first(folder),
         hydra.initialize_config_dir(str(CONF), version_base="1.3"),
     ):
         yield
@@ -72,23 +83,6 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def search_path(folder: Path | None) -> list[str]:
-    return [] if folder is None else [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
-
-
-def use_config_dir(folder: Path) -> Path:
-    """Check a user's config folder, and make the Python files in it importable."""
-    folder = folder.expanduser().resolve()
-    if not folder.is_dir():
-        raise UserError(f"--config-dir {folder} is not a folder.")
-    for file in folder.glob("*/*.yaml"):
-        if folder != CONF and (CONF / file.relative_to(folder)).exists():
-            raise UserError(f"{file} would be hidden by the built-in file of that name. Rename it.")
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    return folder
-
-
 @contextmanager
 def explained(overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
     """Raise every fault in the settings as a `UserError`, with the user's files that took part."""
@@ -101,6 +95,7 @@ def explained(overrides: Sequence[str], folder: Path | None) -> Iterator[None]:
         yaml.YAMLError,
         ValueError,
         OSError,
+        RecursionError,
     ) as error:
         message = _explain(error, folder)
         if files := [str(file) for file in _chosen_files(overrides, folder)]:
@@ -120,6 +115,8 @@ def _explain(error: BaseException, folder: Path | None) -> str:
     text = str(error)
     if isinstance(error, UserError):
         return text
+    if isinstance(error, RecursionError):
+        return "A config file extends itself. To extend a built-in one, give yours another name."
     if isinstance(error, UnicodeError):
         return "A config file is not UTF-8 text. Save it as UTF-8."
     if isinstance(error, yaml.YAMLError):
@@ -165,7 +162,11 @@ def _explain_missing(error: MissingConfigException, folder: Path | None) -> str:
 
 def _suggest_key(key: str) -> str:
     keys = known_keys()
+    if key in REFUSED:
+        return REFUSED[key]
     if key in keys:
         return f"It belongs to another choice of {key.partition('.')[0]}."
     same_leaf = [known for known in keys if known.rpartition(".")[2] == key]
-    return f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, keys)
+    advice = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, keys)
+    takes_arguments = "." in key and key.partition(".")[0] in PARTS
+    return advice + f" Any other argument of its class needs a plus: +{key}=..." * takes_arguments

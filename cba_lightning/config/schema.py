@@ -1,40 +1,31 @@
-"""Every setting of a run, but for those of the method, the backbone and the optimiser."""
+"""Every setting of a run. `components.py` and the methods declare those of its parts."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from omegaconf import MISSING
 
-from cba_lightning.config.fields import setting
+from cba_lightning.config import components
+from cba_lightning.config.trainer_flags import TrainerFlags
+from cba_lightning.datasets.source import Data
+from cba_lightning.settings import declared_settings, setting
 
-
-@dataclass
-class Data:
-    name: str = setting(
-        MISSING, "the reader", choices=("cifar10", "cifar100", "tinyimagenet", "digits", "folder")
-    )
-    root: str | None = setting(None, "folder with the archive or the images; else data.cache")
-    cache: str | None = setting(None, "for downloads and decoded images; else the user's cache")
-    validation: float = setting(
-        0.0, "share of the training data scored in place of the test set", least=0, below=1
-    )
-    url: str | None = setting(None, "a mirror of the archive")
-    md5: str | None = setting(None, "the mirror's checksum, if it is not the published one")
-    size: int | None = setting(None, "data=folder: the images' side in pixels", least=4, most=2048)
-    test_share: float = setting(
-        0.2,
-        "data=folder: share of each class to test on, if there is no test folder",
-        above=0,
-        below=1,
-    )
-    skip_unreadable: bool = setting(False, "leave out images that cannot be decoded")
+_of_stream = partial(setting, changes="stream")
+_of_scoring = partial(setting, changes="scoring")
+_incidental = partial(setting, changes="nothing")
 
 
 @dataclass
 class Stream:
-    tasks: int | None = setting(None, "number of tasks", least=1)
-    blur: float = setting(0.0, "Blurry-K: percent of a task dealt to the others", least=0, most=100)
-    class_order: Any = setting("label", "label, seed, a number that seeds it, or a list of names")
+    tasks: int | None = _of_stream(None, "number of tasks", least=1)
+    blur: float = _of_stream(
+        0.0, "Blurry-K: percent of a task dealt to the others", least=0, most=100
+    )
+    class_order: Any = _of_stream(
+        "label", "label, seed, a number that seeds it, or a list of names"
+    )
     batch_size: int = setting(32, "new images per step", least=1)
     epochs: int = setting(1, "passes over each task", least=1)
     updates: int = setting(1, "updates per stream batch, each with fresh draws", least=1)
@@ -42,71 +33,105 @@ class Stream:
 
 @dataclass
 class Replay:
-    batch_size: int = setting(32, "images in a draw from the buffer", least=1)
-
-
-@dataclass
-class Augment:
-    padding: int = setting(4, "black pixels added before the random crop", least=0, most=512)
-    flip: bool = setting(True, "mirror half of the images")
-
-
-@dataclass
-class CBA:
-    enabled: bool = setting(False, "add the Continual Bias Adaptor")
-    lr: float = setting(0.001, "the adaptor's Adam rate", least=0)
-    width: int = setting(256, "the adaptor's hidden units", least=1)
-    period: int = setting(5, "stream batches between outer steps", least=1)
-    batch_size: int = setting(32, "images in an outer draw", least=1)
-    virtual_lr: float = setting(0.03, "rate of the virtual SGD step on the head", above=0)
+    batch_size: int = setting(32, "images in a draw from the buffer", needs="buffer", least=1)
 
 
 @dataclass
 class Eval:
-    every: int = setting(50, "steps between anytime evaluations; 0 for none", least=0)
-    samples: int = setting(1000, "test images that they score; 0 for all", least=0)
-    readouts: list[str] = setting([], "readouts to score too, such as [average+discriminant]")
-    readouts_each_task: bool = setting(True, "false scores them after the last task alone")
-    predict: str | None = setting(None, "a readout to use as the run's prediction")
-    average_rate: float = setting(0.01, "rate of the weight average", above=0, most=1)
-    shrinkage: float = setting(0.1, "the discriminant's ridge, in variances", above=0)
-    shrink_per_feature: bool = setting(False, "each feature's own variance, not their mean")
-    batch_size: int = setting(100, "images per evaluation pass", least=1)
+    every: int = _of_scoring(50, "steps between anytime evaluations; 0 for none", least=0)
+    samples: int = _of_scoring(
+        1000, "test images that they score; 0 for all", needs="eval.every", least=0
+    )
+    readouts: list[str] = _of_scoring([], "readouts to score too, such as [average+discriminant]")
+    readouts_each_task: bool = _of_scoring(
+        True, "false scores them after the last task alone", added=True
+    )
+    predict: str | None = _of_scoring(None, "a readout to use as the run's prediction")
+    average_rate: float = _of_scoring(0.01, "rate of the weight average", above=0, most=1)
+    shrinkage: float = _of_scoring(
+        0.1, "the discriminant's ridge, in variances", added=True, above=0
+    )
+    shrink_per_feature: bool = _of_scoring(
+        False, "each feature's own variance, not their mean", added=True
+    )
+    batch_size: int = _incidental(100, "images per evaluation pass", least=1)
 
 
 @dataclass
 class WandB:
-    mode: str = setting(
+    mode: str = _incidental(
         "auto",
         "auto is online with a key, else offline",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = setting("cba-lightning", "the W&B project")
-    entity: str | None = setting(None, "the W&B user or team")
+    project: str = _incidental("cba-lightning", "the W&B project")
+    entity: str | None = _incidental(None, "the W&B user or team")
+
+
+def part(
+    schema: Any = None,
+    *,
+    own: tuple[str, ...] = ("name",),
+    optional: tuple[str, ...] = (),
+    **declared: Any,
+) -> Any:
+    """A class by `_target_`, with its arguments. A config file may add any, so it is a plain dict.
+
+    own: the keys that the framework reads, and does not pass to the class.
+    optional: keys that every choice has, and that a class need not take.
+    """
+    metadata = {"schema": schema, "own": own, "optional": optional, **declared}
+    if schema is None or schema._target_ == MISSING:
+        return field(default=MISSING, metadata=metadata)
+    return field(default_factory=lambda: asdict(schema()), metadata=metadata)
+
+
+def named_parts(**declared: Any) -> Any:
+    """Any number of classes by `_target_`, each under a name."""
+    metadata = {"own": (), "optional": (), "named": True, **declared}
+    return field(default_factory=dict, metadata=metadata)
 
 
 @dataclass
 class Config:
-    """Once checked, `method`, `backbone` and `optimizer` are dicts and `buffer` is an int."""
+    """Once checked, each part is a dict and `buffer` is an int."""
 
-    method: Any = MISSING
-    backbone: Any = MISSING
-    optimizer: Any = MISSING
+    method: Any = part()
+    backbone: Any = part(components.Backbone, own=("name", "frozen"))
+    optimizer: Any = part(components.Optimizer)
+    scheduler: Any = part(components.Scheduler)
+    grad_clip: float | None = setting(None, "limit on the gradient's norm", added=True, above=0)
     data: Data = field(default_factory=Data)
     buffer: Any = setting(500, "replay slots: 5000 or 5k")
+    memory: Any = part(components.Memory, needs="buffer")
     seed: int = setting(0, "seeds the weights, the stream and the draws", least=0)
     stream: Stream = field(default_factory=Stream)
     replay: Replay = field(default_factory=Replay)
-    augment: Augment = field(default_factory=Augment)
-    cba: CBA = field(default_factory=CBA)
+    augment: Any = part(components.Augment, optional=("padding", "flip"))
+    cba: Any = part(
+        components.CBA,
+        own=("enabled", "period", "batch_size"),
+        optional=("width",),
+        needs="cba.enabled",
+    )
     eval: Eval = field(default_factory=Eval)
     precision: str = setting(
         "auto", "auto is bf16 where it is native, else fp32", choices=("auto", "fp32", "bf16")
     )
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    device: str = _incidental("auto", "auto, cpu, cuda or cuda:N")
+    trainer: TrainerFlags = field(default_factory=TrainerFlags)
+    # A callback can change anything, so each is in the run's name.
+    callbacks: Any = named_parts()
+    logger: Any = named_parts(changes="nothing")
     wandb: WandB = field(default_factory=WandB)
-    log_every: int = setting(10, "steps averaged into a point of the loss curves", least=1)
-    checkpoint_seconds: float = setting(300.0, "time between checkpoints", least=0)
-    out: str = setting("runs", "parent of the run folders")
-    rerun: bool = setting(False, "repeat the run even if it is finished")
-    grids: list[Any] = setting([], "an experiment's sweep: settings, each with its values")
+    log_every: int = _incidental(10, "steps averaged into a point of the curves", least=1)
+    checkpoint_seconds: float = _incidental(300.0, "time between checkpoints", least=0)
+    out: str = _incidental("runs", "parent of the run folders")
+    rerun: bool = _incidental(False, "repeat the run even if it is finished")
+    grids: list[Any] = _incidental([], "an experiment's sweep: settings, each with its values")
+
+
+SETTINGS = dict(declared_settings(Config))
+PARTS: dict[str, Mapping[str, Any]] = {
+    entry.name: entry.metadata for entry in fields(Config) if "own" in entry.metadata
+}

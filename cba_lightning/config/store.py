@@ -1,41 +1,40 @@
-"""Where Hydra finds the config files, and the schemas that they extend."""
+"""Where Hydra finds the built-in config files, and the schemas that they extend."""
 
-from collections.abc import Iterator
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
-from cba_lightning.config.components import COMPONENTS, SCHEMAS
-from cba_lightning.config.schema import Config
+from cba_lightning.config.components import Component
+from cba_lightning.config.schema import PARTS, SETTINGS, Config
+from cba_lightning.settings import declared_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf/config.yaml").exists() else _PACKAGE.parent / "conf"
-GROUPS = ("method", "data", "backbone", "optimizer", "experiment")
+GROUPS = sorted({file.parent.name for file in CONF.glob("*/*.yaml")})
 
 
 def register_schemas() -> None:
-    # In a group of their own, so that they are not offered as methods or backbones.
-    for schema in [Config, *SCHEMAS]:
-        ConfigStore.instance().store(group="schema", name=schema.__name__, node=schema)
+    # In a group of their own, so that they are not offered as backbones or optimisers.
+    store = ConfigStore.instance().store
+    root = OmegaConf.structured(Config)
+    # A method's settings are its constructor's arguments, which its file need not repeat.
+    root.method = {}
+    OmegaConf.set_struct(root.method, False)
+    store(group="schema", name="Config", node=root)
+    for kind in Component.kinds():
+        store(group="schema", name=kind.__name__, node=asdict(kind()))
 
 
 def options(group: str) -> list[str]:
     return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
 
 
-def described_settings(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
-    for field in fields(schema):
-        if is_dataclass(field.type):
-            yield from described_settings(field.type, f"{prefix}{field.name}.")
-        elif "about" in field.metadata:
-            yield prefix + field.name, field
-
-
 def known_keys() -> list[str]:
-    keys = [*GROUPS, *dict(described_settings())]
-    for group, schemas in COMPONENTS.items():
-        keys += [key for schema in schemas for key, _ in described_settings(schema, f"{group}.")]
+    keys = [*GROUPS, *SETTINGS]
+    for group, declared in PARTS.items():
+        for kind in declared["schema"].kinds() if declared.get("schema") else ():
+            keys += dict(declared_settings(kind, f"{group}."))
     return list(dict.fromkeys(keys))

@@ -1,1 +1,1 @@
-"""Scoring a run: metrics, readouts, and the callback that applies them."""
+"""Scoring a run: the table of metrics, readouts, and the evaluator that applies them."""

@@ -1,4 +1,4 @@
-"""The callback that scores a run as it goes. It works on copies, so it cannot change training."""
+"""Scores a run as it goes. It works on copies, so it cannot change training."""
 
 import time
 from collections import defaultdict
@@ -7,21 +7,22 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
 
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import StreamBatch
-from cba_lightning.data.tasks import Task, rank_within_class
+from cba_lightning.datasets.hold_out import rank_within_class
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.errors import DivergedError
-from cba_lightning.evaluation.metrics import TaskAccuracy
+from cba_lightning.evaluation.accuracy import TaskAccuracy
+from cba_lightning.evaluation.metrics import Matrix, Scores
 from cba_lightning.evaluation.readouts import Readouts
+from cba_lightning.learner import Learner
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.result import Matrix
+from cba_lightning.stream.batches import StreamBatch
+from cba_lightning.stream.tasks import Task
 
 OWN = "own"  # The method's own prediction, beside the readouts' names.
 
 
-class Evaluator(Callback):
+class Evaluator:
     """Adds a row to each matrix at a task's end, and an anytime point every `every` steps.
 
     `predict` names the prediction that the task-incremental matrix and the diagnostics describe.
@@ -58,15 +59,17 @@ class Evaluator(Callback):
         self.confusion: list[list[int]] = []
         self.predictor: Classifier | None = None
 
-    def on_train_batch_end(
-        self, trainer: Trainer, learner: Any, outputs: Any, batch: StreamBatch, index: int
-    ) -> None:
+    def scores(self) -> Scores:
+        matrix = self.matrices[self.predict]
+        return Scores(matrix, self.task_il_matrix, self.anytime, self.confusion)
+
+    def after_step(self, learner: Learner, batch: StreamBatch) -> None:
         anytime = self.anytime_defined and (batch.step + 1) % self.every == 0
         if self.readouts:
             self.readouts.after_step(batch.step)
         if not anytime and not batch.ends_task:
             return
-        if learner.device.type == "cuda":
+        if self.test.device.type == "cuda":
             torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
         start = time.perf_counter()
         with torch.no_grad(), learner.passes.paused():
@@ -74,6 +77,7 @@ class Evaluator(Callback):
             if anytime:
                 self._add_point(predictor, batch)
             if batch.ends_task:
+                assert predictor is not None, "A method must be able to predict at a task's end."
                 self._add_row(predictor, batch)
         self.seconds += time.perf_counter() - start
 

@@ -1,65 +1,45 @@
-"""The metrics, in percent. `matrix[i][j]` is the accuracy on task j after training task i."""
+"""The metrics, in percent. Free of torch.
 
-from collections.abc import Sequence
+`matrix[i][j]` is the accuracy on task j after training task i. An entry of `METRICS`, with a field
+of its name in `Result`, is stored, printed, logged and offered by the report.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.functional.classification import multiclass_confusion_matrix
-
-from cba_lightning.data.tasks import Task
-from cba_lightning.result import Matrix
+Matrix = list[list[float]]
 
 
-class TaskAccuracy(Metric):
-    """Class- and task-incremental accuracy on each task for which it is shown images."""
+@dataclass(frozen=True)
+class Scores:
+    """What the evaluator has measured so far, of the run's prediction."""
 
-    full_state_update = False
-    confusion: Tensor  # (C, C): true class by predicted class
-    task_il_confusion: Tensor
-    has_nan: Tensor
-    task_of: Tensor
+    matrix: Matrix
+    task_il_matrix: Matrix
+    anytime: list[dict[str, Any]]
+    confusion: list[list[int]]
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
-        super().__init__()
-        self.tasks = tasks
-        task_of = torch.tensor([task.index for task in tasks for _ in task.classes])
-        self.register_buffer("task_of", task_of)
-        for name in ("confusion", "task_il_confusion"):
-            counts = torch.zeros(len(task_of), len(task_of), dtype=torch.int64)
-            self.add_state(name, counts, dist_reduce_fx="sum")
-        self.add_state("has_nan", torch.tensor(False), dist_reduce_fx="max")
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """logits: (B, C); labels: (B,)."""
-        other_task = self.task_of != self.task_of[labels, None]
-        within_task = logits.masked_fill(other_task, -torch.inf)
-        for counts, scores in ((self.confusion, logits), (self.task_il_confusion, within_task)):
-            counts += multiclass_confusion_matrix(
-                scores.argmax(dim=1), labels, len(self.task_of), validate_args=False
-            )
-        self.has_nan |= logits.isnan().any()
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    of: Callable[[Scores], float | None]
+    best: Callable[[Iterable[float]], float] = max
+    logged_as: str | None = None
 
-    def compute(self) -> dict[str, list[float]]:
-        return {
-            "class_il": self._per_task(self.confusion.cpu()),
-            "task_il": self._per_task(self.task_il_confusion.cpu()),
-        }
 
-    def _per_task(self, confusion: Tensor) -> list[float]:
-        right, total = confusion.diagonal(), confusion.sum(dim=1)
-        return [
-            100 * int(right[task.new].sum()) / count
-            for task in self.tasks
-            if (count := int(total[task.new].sum()))
-        ]
-
-    def old_as_new(self, task: Task) -> float | None:
-        """The share of old classes' images that are predicted as a class of `task`."""
-        old = self.confusion[task.old]
-        return 100 * int(old[:, task.new].sum()) / int(old.sum()) if task.index else None
+METRICS = {
+    "acc": Metric("ACC", lambda scores: summarise(scores.matrix)["acc"]),
+    "fm": Metric("FM", lambda scores: summarise(scores.matrix)["fm"], min),
+    "bwt": Metric("BWT", lambda scores: summarise(scores.matrix)["bwt"]),
+    "anytime_acc": Metric("anytime", lambda scores: anytime_accuracy(scores.anytime)),
+    "worst_case_acc": Metric("worst case", lambda scores: worst_case_accuracy(scores.anytime)),
+    "task_il_acc": Metric(
+        "task-IL", lambda scores: summarise(scores.task_il_matrix)["acc"], logged_as="task_il"
+    ),
+}
 
 
 def summarise(matrix: Matrix) -> dict[str, float | None]:

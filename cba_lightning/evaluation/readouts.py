@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.tasks import Task
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.evaluation.readout_names import STARTS, VIEWS
+from cba_lightning.hardware import to_device
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import FitHead, cosine_mean_head
-from cba_lightning.readout_names import STARTS, VIEWS
 from cba_lightning.seeds import generator
+from cba_lightning.stream.tasks import Task
 
 STATISTICS_BATCH = 1000
 
@@ -48,6 +49,7 @@ class Readouts:
     def build(self, live: Classifier, snapshot: Classifier, task: Task) -> dict[str, Classifier]:
         """`live` is the method's predictor, and `snapshot` the copy of it that is being scored."""
         stored = self.buffer.contents()
+        labels = to_device(stored.labels, stored.device)
         networks, features, predictors = {"": snapshot}, {}, {}
         for name in self.names:
             stages = name.split("+")
@@ -62,7 +64,7 @@ class Readouts:
             if fit:
                 if (start, view) not in features:
                     features[start, view] = network.features_of(stored)
-                head = fit(features[start, view], self.buffer.labels[: len(stored)], self.classes)
+                head = fit(features[start, view], labels, self.classes)
                 predictors[name] = network.with_head(head)
         return predictors
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import Mix
-from cba_lightning.data.tasks import Task
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.memory.buffer import Buffer
+from cba_lightning.stream.batches import Mix
+from cba_lightning.stream.tasks import Task
 
 Choose = Callable[[ImageSet, int], np.ndarray]  # positions of that many images, best first
 

@@ -1,22 +1,25 @@
 """The contract: a method says which batches it needs and what its loss is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cba_lightning.data.augment import CropAndFlip
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import Mix, TaskData
-from cba_lightning.data.tasks import Task
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.errors import UserError
 from cba_lightning.memory.buffer import Buffer
-from cba_lightning.methods.step import Batch, Output, Step
+from cba_lightning.methods.batches import Batch, Output, Step
+from cba_lightning.methods.traits import Traits
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.traits import Traits
+from cba_lightning.stream.augment import Augmentation
+from cba_lightning.stream.batches import Mix, TaskData
+from cba_lightning.stream.tasks import Task
 
 Batches = Mapping[str, Batch | None]
 Outputs = Mapping[str, Output]
@@ -29,26 +32,41 @@ class Context:
 
     model: Classifier
     buffer: Buffer
-    tasks: Sequence[Task]
+    classes: int
     feature_size: int
-    augmentation: CropAndFlip
+    augmentation: Augmentation
+    log: Callable[[str, Tensor | float], None]
+    _tasks: Sequence[Task] | None
 
     @property
-    def classes(self) -> int:
-        return self.tasks[-1].classes.stop
+    def tasks(self) -> Sequence[Task]:
+        if self._tasks is None:
+            raise UserError("The method reads the list of tasks, so give the Learner its `tasks`.")
+        return self._tasks
+
+    @cached_property
+    def stage_shapes(self) -> list[torch.Size]:
+        """Of one image's output at each stage of the backbone. Empty if it has no stages."""
+        if not self.model.has_stages:
+            return []
+        _, stages = self.model.snapshot().features_and_stages(self.buffer.images[-1:])
+        return [maps.shape[1:] for maps in stages]
 
 
 class Method(nn.Module, ABC):
     """Implement `batches` and `loss`; every other hook has a default.
 
-    The constructor takes the method's settings. Parameters that the method owns are trained with
-    the classifier. A run resumes from `state_dict` alone, so create all state in `setup`, as
-    modules, parameters or buffers.
+    The constructor takes the method's settings, and holds their defaults; a dataclass can declare
+    their limits too. Parameters that the method owns are trained with the classifier. A run resumes
+    from `state_dict` alone, so create all state in `setup`, as modules, parameters or buffers.
     """
 
     traits: ClassVar[Traits] = Traits()
     context: Context
     task: Task
+
+    def __post_init__(self) -> None:
+        super().__init__()  # A dataclass's constructor does not call its base's.
 
     @property
     def model(self) -> Classifier:
@@ -57,6 +75,10 @@ class Method(nn.Module, ABC):
     @property
     def buffer(self) -> Buffer:
         return self.context.buffer
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add a scalar to the curves, as `method/<name>`. It is averaged like the loss terms."""
+        self.context.log(name, value)
 
     def setup(self) -> None:
         """Create teachers, extra heads and buffer fields. `self.context` is ready."""
@@ -67,7 +89,10 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> Terms:
-        """Name the terms whose sum is minimised. May be called again, so it changes no state."""
+        """Name the terms whose sum is minimised. May be called again, so it changes no state.
+
+        A step without batches, or without terms, makes no update.
+        """
 
     def after_step(self, step: Step, outputs: Outputs) -> None:
         """Run once per stream batch, without gradients. `outputs` precede the step's updates."""
@@ -85,7 +110,7 @@ class Method(nn.Module, ABC):
         return self.context.augmentation(images, rng)
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
-        """The classifier's head. Called before `setup`."""
+        """The classifier's head, before `setup`. Tasks that are not known yet come as one."""
         return nn.Linear(feature_size, tasks[-1].classes.stop)
 
     def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:

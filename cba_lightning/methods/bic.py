@@ -1,21 +1,22 @@
 """BiC (Wu et al., 2019): distillation, then a scale and a shift fitted to the newest logits."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cba_lightning import traits
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import Mix, TaskData
-from cba_lightning.data.tasks import Task
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.memory import exemplars
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
 from cba_lightning.methods.teacher import Teacher
+from cba_lightning.methods.traits import Traits
+from cba_lightning.settings import setting
+from cba_lightning.stream.batches import Mix, TaskData
+from cba_lightning.stream.tasks import Task
 
 _CORRECTION_BATCH = 32
 
@@ -38,19 +39,14 @@ class CorrectedHead(nn.Linear):
         return super().forward(input) * self.scale + self.shift
 
 
+@dataclass(eq=False)
 class BiC(Method):
-    traits = traits.TASK_EXEMPLARS
+    traits = Traits(buffer="per_task", tasks="disjoint", offline=True)
 
-    def __init__(
-        self,
-        temperature: float = 2.0,
-        held_out: float = 0.1,
-        correction_epochs: int = 250,
-        correction_lr: float = 0.001,
-    ) -> None:
-        super().__init__()
-        self.temperature, self.held_out = temperature, held_out
-        self.correction_epochs, self.correction_lr = correction_epochs, correction_lr
+    temperature: float = setting(2.0, "of the distillation", above=0)
+    held_out: float = setting(0.1, "share of the buffer that fits the correction", above=0, below=1)
+    correction_epochs: int = setting(250, "on the held-out images", least=0)
+    correction_lr: float = setting(0.001, "the correction's Adam rate", above=0)
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CorrectedHead(feature_size, tasks[-1].classes.stop)

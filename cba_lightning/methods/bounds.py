@@ -1,12 +1,12 @@
 """The two bounds: no defence against forgetting, and nothing to forget."""
 
-from cba_lightning import traits
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
+from cba_lightning.methods.traits import Traits
 
 
 class SGD(Method):
-    traits = traits.NO_REPLAY
+    traits = Traits(buffer=None)
 
     def batches(self, step: Step) -> Batches:
         return {"stream": step.stream()}
@@ -16,4 +16,4 @@ class SGD(Method):
 
 
 class Joint(SGD):
-    traits = traits.JOINT
+    traits = Traits(buffer=None, tasks="joint")

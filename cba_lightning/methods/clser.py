@@ -1,29 +1,25 @@
 """CLS-ER (Arani et al., 2022): replay, guided by a fast and a slow average of the network."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
-from cba_lightning.methods.step import Batch, Step
+from cba_lightning.methods.batches import Batch, Step
 from cba_lightning.methods.teacher import Teacher
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.settings import setting
 
 
+@dataclass(eq=False)
 class CLSER(Method):
-    def __init__(
-        self,
-        consistency_weight: float = 0.1,
-        plastic_probability: float = 0.9,
-        stable_probability: float = 0.7,
-        decay: float = 0.999,
-        predict: str = "working",
-    ) -> None:
-        super().__init__()
-        self.consistency_weight = consistency_weight
-        self.probabilities = (plastic_probability, stable_probability)
-        self.decay = decay
-        self.predict = predict
+    consistency_weight: float = setting(0.1, "weight of the MSE on teacher logits", least=0)
+    plastic_probability: float = setting(0.9, "chance that a step updates it", least=0, most=1)
+    stable_probability: float = setting(0.7, "chance that a step updates it", least=0, most=1)
+    decay: float = setting(0.999, "decay of both averages", least=0, most=1)
+    predict: str = setting("working", "the network that is scored", choices=("working", "stable"))
 
     def setup(self) -> None:
         self.plastic = Teacher(self.model, batch_statistics=True)
@@ -55,7 +51,8 @@ class CLSER(Method):
     def after_step(self, step: Step, outputs: Outputs) -> None:
         step.offer()
         decay = min(1 - 1 / (step.index + 2), self.decay)
-        for teacher, chance in zip((self.plastic, self.stable), self.probabilities, strict=True):
+        chances = {self.plastic: self.plastic_probability, self.stable: self.stable_probability}
+        for teacher, chance in chances.items():
             if step.rng.random() < chance:
                 teacher.move_towards(self.model, 1 - decay)
 

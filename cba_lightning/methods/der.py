@@ -1,16 +1,18 @@
 """Dark Experience Replay++ (Buzzega et al., 2020): replay past logits as well as labels."""
 
+from dataclasses import dataclass
+
 from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
+from cba_lightning.settings import setting
 
 
+@dataclass(eq=False)
 class DER(Method):
-    def __init__(self, logit_weight: float = 0.2, label_weight: float = 0.5) -> None:
-        super().__init__()
-        self.logit_weight = logit_weight
-        self.label_weight = label_weight
+    logit_weight: float = setting(0.2, "weight of the MSE on stored logits", least=0)
+    label_weight: float = setting(0.5, "weight of the cross-entropy on replayed labels", least=0)
 
     def setup(self) -> None:
         # Each loss compares like with like: the inner one trained logits, the outer one raw.

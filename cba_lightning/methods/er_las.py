@@ -1,21 +1,22 @@
 """ER with a logit-adjusted softmax (Huang et al., arXiv 2311.06460)."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
+from cba_lightning.settings import setting
 
 # The authors add 1e-50 to each count, which is zero in fp32.
 _LOG_ABSENT = math.log(1e-50)
 
 
+@dataclass(eq=False)
 class ERLAS(Method):
-    def __init__(self, tau: float = 1.0) -> None:
-        super().__init__()
-        self.tau = tau
+    tau: float = setting(1.0, "weight of the log class counts", least=0)
 
     def batches(self, step: Step) -> Batches:
         return {"joined": step.stream().join(step.draw())}

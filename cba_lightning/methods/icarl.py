@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from cba_lightning import traits
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import Mix, TaskData
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.memory import exemplars
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
 from cba_lightning.methods.teacher import Teacher
+from cba_lightning.methods.traits import Traits
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import euclidean_mean_head, fit_to_buffer
+from cba_lightning.stream.batches import Mix, TaskData
 
 
 class ICaRL(Method):
-    traits = traits.CLASS_EXEMPLARS
+    traits = Traits(buffer="per_class", tasks="disjoint", offline=True)
 
     def setup(self) -> None:
         self.previous = Teacher(self.model)

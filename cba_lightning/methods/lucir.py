@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cba_lightning import traits
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import Mix, TaskData
-from cba_lightning.data.tasks import Task
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.memory import exemplars
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Step
+from cba_lightning.methods.batches import Step
 from cba_lightning.methods.teacher import Teacher
+from cba_lightning.methods.traits import Traits
 from cba_lightning.models.batchnorm import frozen_statistics
+from cba_lightning.settings import setting
+from cba_lightning.stream.batches import Mix, TaskData
+from cba_lightning.stream.tasks import Task
 
 _TUNING_BATCH = 32
 
@@ -45,21 +47,15 @@ class CosineHead(nn.Module):
         return self.scale * self.cosines(features)
 
 
+@dataclass(eq=False)
 class LUCIR(Method):
-    traits = traits.COSINE_EXEMPLARS
+    traits = Traits(buffer="per_class", head="cosine", tasks="disjoint", offline=True)
 
-    def __init__(
-        self,
-        feature_weight: float = 5.0,
-        margin: float = 0.5,
-        rivals: int = 2,
-        tuning_epochs: int = 20,
-        tuning_lr: float = 0.01,
-    ) -> None:
-        super().__init__()
-        self.feature_weight = feature_weight
-        self.margin, self.rivals = margin, rivals
-        self.tuning_epochs, self.tuning_lr = tuning_epochs, tuning_lr
+    feature_weight: float = setting(5.0, "of the feature distillation, times sqrt(t)", least=0)
+    margin: float = setting(0.5, "between an old class's cosine and its rivals'", least=0)
+    rivals: int = setting(2, "highest cosines outside the old classes", least=1)
+    tuning_epochs: int = setting(20, "on the buffer, at each task's end", least=0)
+    tuning_lr: float = setting(0.01, "a tenth of it for the second half", above=0)
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CosineHead(feature_size, tasks)

@@ -1,23 +1,25 @@
 """SS-IL (Ahn et al., 2021): separate softmaxes for old and new classes, distilled task by task."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch.nn import functional as F
 
-from cba_lightning import traits
-from cba_lightning.data.stream import TaskData
 from cba_lightning.memory import exemplars
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
-from cba_lightning.methods.step import Output, Step
+from cba_lightning.methods.batches import Output, Step
 from cba_lightning.methods.teacher import Teacher
+from cba_lightning.methods.traits import Traits
+from cba_lightning.settings import setting
+from cba_lightning.stream.batches import TaskData
 
 
+@dataclass(eq=False)
 class SSIL(Method):
-    traits = traits.CLASS_EXEMPLARS
+    traits = Traits(buffer="per_class", tasks="disjoint", offline=True)
 
-    def __init__(self, temperature: float = 2.0) -> None:
-        super().__init__()
-        self.temperature = temperature
+    temperature: float = setting(2.0, "of the distillation", above=0)
 
     def setup(self) -> None:
         self.previous = Teacher(self.model, batch_statistics=True)

@@ -1,12 +1,11 @@
-"""Builds whichever backbone the settings name, and finds out how many features it gives."""
+"""What the learner asks of any backbone, and freezing one."""
 
-import inspect
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from cba_lightning.config.targets import build, locate
 from cba_lightning.errors import UserError
 
 
@@ -17,6 +16,7 @@ class Frozen(nn.Module):
         super().__init__()
         self.network = network.requires_grad_(False).eval()
         self.normalization = getattr(network, "normalization", None)
+        self.stage_names = [f"network.{name}" for name in getattr(network, "stage_names", ())]
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -25,22 +25,19 @@ class Frozen(nn.Module):
         return self.network(images)
 
 
-def build_backbone(options: dict[str, Any], side: int) -> tuple[nn.Module, int]:
-    """The backbone and its feature size. A constructor that takes `image_size` is given `side`."""
-    parameters = inspect.signature(locate("backbone", options["_target_"])).parameters
-    sized = {"image_size": side} if "image_size" in parameters.keys() - options.keys() else {}
-    backbone = build("backbone", options, **sized)
-    name = f"backbone={options['name']}"
-    if not isinstance(backbone, nn.Module):
-        raise UserError(f"{name} is a {type(backbone).__name__}, not a torch.nn.Module.")
-    images = torch.zeros(2, 3, side, side).contiguous(memory_format=torch.channels_last)
+def feature_size_of(backbone: nn.Module, image_shape: Sequence[int]) -> int:
+    """Found by a trial pass, which leaves the backbone in eval mode."""
+    weight = next(backbone.parameters(), torch.empty(0))
+    images = weight.new_zeros(2, *image_shape).contiguous(memory_format=torch.channels_last)
+    name = f"The backbone {type(backbone).__name__}"
     try:
         with torch.no_grad():
             features = backbone.eval()(images)
     except (RuntimeError, AssertionError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
+        side = image_shape[-1]
         raise UserError(f"{name} fails on channels-last images of {side} px: {reason}") from error
     if not isinstance(features, Tensor) or features.ndim != 2:
         given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise UserError(f"{name} must return features of shape (images, size), not {given}.")
-    return Frozen(backbone) if options.get("frozen") else backbone, features.shape[1]
+    return features.shape[1]

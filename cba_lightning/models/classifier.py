@@ -5,15 +5,19 @@ B: images; D: features; C: classes.
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from cba_lightning.data.images import ImageSet
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.errors import UserError
 from cba_lightning.models.batchnorm import counted, split
 from cba_lightning.models.channels_last import to_channels_last
 from cba_lightning.models.folding import fold_batchnorm
+
+Encoding = tuple[Tensor, list[Tensor]]  # features (B, D), and any stages' outputs
 
 
 class Classifier(nn.Module):
@@ -59,8 +63,37 @@ class Classifier(nn.Module):
         features = features.to(self.mean.dtype)
         return features.sign() * features.abs().sqrt() if "root" in self.view else features
 
-    def features_apart(self, batches: Sequence[Tensor], passes: Sequence[int]) -> list[Tensor]:
-        """Each batch's features, as from a pass of its own that is `counted` so many times."""
+    @property
+    def has_stages(self) -> bool:
+        return bool(getattr(self.backbone, "stage_names", ()))
+
+    def features_and_stages(self, images: Tensor) -> Encoding:
+        """Features, and the output (B, ...) of each module in the backbone's `stage_names`."""
+        if not self.has_stages:
+            raise UserError(
+                "The method asks for each stage's output, and this backbone has no stages. Use a "
+                "ResNet, or give the backbone `stage_names`, the names of some of its modules."
+            )
+        backbone: Any = self.backbone
+        stages, found = [backbone.get_submodule(name) for name in backbone.stage_names], {}
+
+        def keep(stage: nn.Module, inputs: Any, maps: Tensor) -> None:
+            # A copy, as the next layer may work in place.
+            found[stage] = maps[: len(images)].to(self.mean.dtype, copy=True)
+
+        with ExitStack() as hooks:
+            for stage in stages:
+                hooks.enter_context(stage.register_forward_hook(keep))
+            return self.features(images), [found[stage] for stage in stages]
+
+    def encode_apart(
+        self, batches: Sequence[Tensor], passes: Sequence[int], stages: bool = False
+    ) -> list[Encoding]:
+        """Each batch's encoding, as from a pass of its own that is `counted` so many times."""
+
+        def encode(images: Tensor) -> Encoding:
+            return self.features_and_stages(images) if stages else (self.features(images), [])
+
         sizes = [len(images) for images in batches]
         if (
             getattr(self.backbone, "takes_joined_batches", False)
@@ -70,12 +103,14 @@ class Classifier(nn.Module):
         ):
             # Filters are then cast and reordered once, and each has one gradient to compute.
             with split(self.backbone, sizes, passes):
-                return list(self.features(torch.cat(list(batches))).split(sizes))
-        features = []
+                features, maps = encode(torch.cat(list(batches)))
+            parts = zip(*(joined.split(sizes) for joined in (features, *maps)), strict=True)
+            return [(own_features, own_maps) for own_features, *own_maps in parts]
+        encodings = []
         for images, times in zip(batches, passes, strict=True):
             with counted(self.backbone, times):
-                features.append(self.features(images))
-        return features
+                encodings.append(encode(images))
+        return encodings
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))

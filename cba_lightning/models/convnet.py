@@ -9,8 +9,9 @@ class ConvNet(nn.Sequential):
     """Two convolutions, pooled to a 4x4 grid: images (B, 3, H, W) to 32 * width features."""
 
     takes_joined_batches = True
+    stage_names = ("2", "5")
 
-    def __init__(self, width: int = 16) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__(
             nn.Conv2d(3, width, 3, padding=1, bias=False),
             SplitBatchNorm2d(width),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cba_lightning.hardware import to_device
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
 
@@ -44,8 +45,9 @@ def discriminant_head(
 
 
 def fit_to_buffer(model: Classifier, buffer: Buffer, classes: int, fit: FitHead) -> Classifier:
-    features = model.features_of(buffer.contents())
-    return model.with_head(fit(features, buffer.labels[: len(buffer)], classes))
+    stored = buffer.contents()
+    labels = to_device(stored.labels, stored.device)
+    return model.with_head(fit(model.features_of(stored), labels, classes))
 
 
 def nearest_mean_classifier(model: Classifier, buffer: Buffer, classes: int) -> Classifier:

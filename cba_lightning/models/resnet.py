@@ -14,15 +14,17 @@ class ResNet(nn.Module):
 
     takes_joined_batches = True
 
-    def __init__(self, depth: int = 18, width: int = 64) -> None:
+    def __init__(self, depth: int, width: int) -> None:
         super().__init__()
         self.stem = nn.Sequential(*_activated(Conv3x3(3, width)))
         blocks, channels = [], width
+        self.stage_names = []
         for stage, count in enumerate(_BLOCKS_PER_STAGE[depth]):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
                 blocks.append(_Block(channels, width * 2**stage, stride, bottleneck=depth == 50))
                 channels = blocks[-1].channels_out
+            self.stage_names.append(f"blocks.{len(blocks) - 1}")
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, images: Tensor) -> Tensor:

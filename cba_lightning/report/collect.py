@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from cba_lightning.errors import UserError
-from cba_lightning.result import FILE_NAME, Matrix, Result, load_result
-from cba_lightning.runs.folder import STATUS_FILE, RunFolder
+from cba_lightning.evaluation.metrics import METRICS, Matrix
 from cba_lightning.runs.identity import defining_settings, method_label
+from cba_lightning.runs.result import FILE_NAME, Result, load_result
+from cba_lightning.runs.run_folder import STATUS_FILE, RunFolder
 
 Settings = dict[str, str]
 
@@ -106,12 +107,7 @@ def _condense(folder: Path, result: Result) -> Run:
     if source := result.sources["method"]:
         settings["method.source"] = source[:8]
     figures = {
-        "acc": result.acc,
-        "fm": result.fm,
-        "bwt": result.bwt,
-        "anytime_acc": result.anytime_acc,
-        "worst_case_acc": result.worst_case_acc,
-        "task_il_acc": result.task_il["acc"],
+        **{name: getattr(result, name) for name in METRICS},
         "seconds_per_task": result.seconds["train"] / len(result.classes_per_task),
         **{f"seconds_{name}": value for name, value in result.seconds.items()},
         **result.cost,

@@ -8,18 +8,13 @@ from statistics import fmean, stdev
 
 from scipy.stats import t as student_t
 
+from cba_lightning.config.schema import SETTINGS
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.report.grouping import Group
+from cba_lightning.runs.identity import changes
 
 # Two groups are compared only if they saw the same stream and were scored on the same images.
-_PROTOCOL = (
-    "data.fingerprint",
-    "data.validation",
-    "data.test_share",
-    "stream.blur",
-    "stream.tasks",
-    "stream.class_order",
-)
+_PROTOCOL = ("data.fingerprint", *(key for key in SETTINGS if changes(key) == "stream"))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cba_lightning.cli.spreadsheet import as_text
 from cba_lightning.report.collect import Run
 from cba_lightning.report.tables import Cell, Measure, Table
-from cba_lightning.spreadsheet import as_text
 
 
 @dataclass(frozen=True)

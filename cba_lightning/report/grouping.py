@@ -7,16 +7,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cba_lightning.config.components import METHODS
-from cba_lightning.data.scan import natural_key
+from cba_lightning.config.schema import PARTS
+from cba_lightning.datasets.scan import natural_key
 from cba_lightning.errors import UserError, suggest
-from cba_lightning.report.collect import Run, Settings
+from cba_lightning.report.collect import Run, Settings, as_setting
+from cba_lightning.runs.identity import ADDED
 
 DEFAULT_ROWS = ("method",)
 DEFAULT_COLUMNS = ("data", "stream.blur", "data.validation", "buffer")
 # The label of the method already says these.
 _IN_LABEL = {"method.name", "cba.enabled"}
-_METHOD_ORDER = [schema.__name__.lower() for schema in METHODS]
+# As in the paper's tables. Any other method follows them, by name.
+_BASELINES = ["er", "der", "rar", "clser"]
 
 
 @dataclass(eq=False)
@@ -133,9 +135,9 @@ def differing(groups: Sequence[Group]) -> set[str]:
     # A setting that only some runs of one kind have, such as an argument given with a `+`.
     kinds = defaultdict(list)
     for group in groups:
-        for part in ("method", "backbone", "optimizer"):
+        for part in PARTS:
             own = {key for key in group.settings if key.startswith(part + ".")}
-            kinds[part, group.settings[f"{part}.name"]].append(own)
+            kinds[part, *map(group.settings.get, (f"{part}.name", f"{part}._target_"))].append(own)
     for owned in kinds.values():
         keys |= set.union(*owned) - set.intersection(*owned)
     return {key for key in keys - _IN_LABEL if not _follows_from_name(key, groups)} - {"method"}
@@ -152,11 +154,11 @@ def describe(settings: Settings, keys: Iterable[str], hide_zeros: bool = False) 
 
 
 def _usual_values(groups: Sequence[Group], keys: Sequence[str]) -> Settings:
-    """Values that over two thirds of the groups share: a note says them once, and no label does."""
+    """Values that a note says once, and no label does: the paper's own, or those of most groups."""
     counts = Counter(item for group in groups for item in group.settings.items())
-    return {
-        key: value for (key, value), n in counts.items() if key in keys and 3 * n > 2 * len(groups)
-    }
+    usual = {key: value for (key, value), n in counts.items() if 3 * n > 2 * len(groups)}
+    usual |= {key: as_setting(value) for key, value in ADDED.items()}
+    return {key: value for key, value in usual.items() if key in keys}
 
 
 def _follows_from_name(key: str, groups: Sequence[Group]) -> bool:
@@ -164,7 +166,7 @@ def _follows_from_name(key: str, groups: Sequence[Group]) -> bool:
     name = "data" if part == "data" else f"{part}.name"
     if leaf not in ("_target_", "depth", "model", "fingerprint"):
         return False
-    pairs = {(group.settings[name], group.settings.get(key)) for group in groups}
+    pairs = {(group.settings.get(name), group.settings.get(key)) for group in groups}
     return len(pairs) == len(dict(pairs))
 
 
@@ -190,8 +192,8 @@ def _number(text: str) -> float | None:
 
 def _sort_key(key: str, value: str) -> tuple[float, list[Any]]:
     if key == "method":
-        base = value.removesuffix("_cba").replace("_", "")
-        rank = _METHOD_ORDER.index(base) if base in _METHOD_ORDER else len(_METHOD_ORDER)
+        base = value.removesuffix("_cba")
+        rank = _BASELINES.index(base) if base in _BASELINES else len(_BASELINES)
         return rank, natural_key(value)
     if (key, value) == ("buffer", "0"):
         return math.inf, []  # The bounds come after the methods that they bound.

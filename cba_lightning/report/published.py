@@ -8,10 +8,12 @@ import csv
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
-from cba_lightning.config.components import METHODS, PlainSGD, ResNet
+from cba_lightning.config.components import SGD, ResNet
 from cba_lightning.report.collect import as_setting
 from cba_lightning.report.grouping import Group
+from cba_lightning.runs.identity import ADDED, changes
 
 _KEYS = {  # The settings that pick a cell, and their columns.
     "data": "data",
@@ -21,13 +23,29 @@ _KEYS = {  # The settings that pick a cell, and their columns.
     "replay.batch_size": "replay_batch",
     "cba.batch_size": "outer_batch",
 }
-_NO_MATTER = ("precision", "eval.", "method.name", "data.fingerprint", "data.test_share")
+_NO_MATTER = ("precision", "cba.enabled", "method.name", "data.fingerprint", "data.test_share")
 _BY_DATASET = {  # tasks, the adaptor's rate, training images
     "cifar10": (5, 0.001, 50_000),
     "cifar100": (10, 0.01, 50_000),
     "tinyimagenet": (10, 0.01, 100_000),
 }
+_DER = {"logit_weight": 0.2, "label_weight": 0.5}
+_METHODS: dict[str, dict[str, Any]] = {  # The paper's values, whatever our defaults are.
+    "er": {},
+    "er_ace": {},
+    "der": _DER,
+    "rar": {**_DER, "operations": 1, "magnitude": 14},
+    "ssil": {"temperature": 2},
+    "clser": {
+        "consistency_weight": 0.1,
+        "plastic_probability": 0.9,
+        "stable_probability": 0.7,
+        "decay": 0.999,
+        "predict": "working",
+    },
+}
 _PROTOCOL = {
+    **ADDED,
     "data.validation": 0,
     "data.size": None,
     "data.skip_unreadable": False,
@@ -41,7 +59,7 @@ _PROTOCOL = {
     "cba.period": 5,
     "cba.virtual_lr": 0.03,
     **{f"backbone.{key}": value for key, value in asdict(ResNet(name="resnet18")).items()},
-    **{f"optimizer.{key}": value for key, value in asdict(PlainSGD()).items()},
+    **{f"optimizer.{key}": value for key, value in asdict(SGD()).items()},
 }
 # Table 11, on an RTX 2080 Ti, for CIFAR-10 with 200 slots: seconds per task, and MB.
 _COST = {
@@ -90,13 +108,14 @@ def _table() -> dict[tuple[str, ...], dict[str, float]]:
 
 def _follows_the_paper(group: Group) -> bool:
     settings = group.settings
-    schemas = [schema for schema in METHODS if schema._target_ == settings["method._target_"]]
-    if not schemas or settings["data"] not in _BY_DATASET:
+    name = settings["method.name"]
+    if name not in _METHODS or settings["data"] not in _BY_DATASET:
         return False
     tasks, adaptor_lr, images = _BY_DATASET[settings["data"]]
     paper = {
         **_PROTOCOL,
-        **{f"method.{key}": value for key, value in asdict(schemas[0]()).items()},
+        **{f"method.{key}": value for key, value in _METHODS[name].items()},
+        "method._target_": f"cba_lightning.methods.{name}.{name.replace('_', '').upper()}",
         "stream.tasks": tasks,
         "cba.lr": adaptor_lr,
     }
@@ -104,10 +123,9 @@ def _follows_the_paper(group: Group) -> bool:
         group.runs[0].images == (images, 10_000)
         # The one `eval` setting that changes ACC: the paper scores the method's own prediction.
         and settings["eval.predict"] == "null"
-        and schemas[0].__name__.lower() == settings["method.name"].replace("_", "")
         and all(
             key in paper and as_setting(paper[key]) == value
             for key, value in settings.items()
-            if key not in (*_KEYS, "cba.enabled") and not key.startswith(_NO_MATTER)
+            if key not in (*_KEYS, *_NO_MATTER) and changes(key) != "scoring"
         )
     )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from cba_lightning.evaluation import metrics as evaluation
 from cba_lightning.report.estimates import Estimate, estimate, paired_gain
 from cba_lightning.report.grouping import Group, describe, differing, list_devices
 from cba_lightning.report.published import published
@@ -18,12 +19,8 @@ class Measure:
 
 
 METRICS = {
-    "acc": Measure("ACC"),
-    "fm": Measure("FM", min),
-    "bwt": Measure("BWT"),
-    "anytime_acc": Measure("Anytime"),
-    "worst_case_acc": Measure("Worst case"),
-    "task_il_acc": Measure("Task-IL"),
+    name: Measure(metric.title[0].upper() + metric.title[1:], metric.best)
+    for name, metric in evaluation.METRICS.items()
 }
 _COSTS = {
     "seconds_per_task": Measure("Seconds per task", min),

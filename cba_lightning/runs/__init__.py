@@ -1,1 +1,1 @@
-"""What surrounds training: identity, folder, checkpoints, progress and W&B."""
+"""The records of runs: result, folder, identity and migrations. Imports no torch."""

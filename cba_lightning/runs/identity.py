@@ -1,34 +1,16 @@
-"""Which settings make a run the run that it is, and the names that follow. Free of torch."""
+"""Which settings make a run the run that it is, and the names that follow."""
 
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-# Where things are kept, how they are logged, and on what they run.
-_INCIDENTAL = {
-    "out",
-    "rerun",
-    "device",
-    "log_every",
-    "checkpoint_seconds",
-    "wandb.mode",
-    "wandb.project",
-    "wandb.entity",
-    "data.root",
-    "data.cache",
-    "data.url",
-    "data.md5",
-    "eval.batch_size",
-}
+from cba_lightning.config.schema import PARTS, SETTINGS
+from cba_lightning.settings import Changes, default_of
 
-# A setting added after a release goes here, with the value that keeps the old behaviour. At that
-# value it stays out of the hash, so earlier runs are still found and pooled with new ones.
-_NEUTRAL: dict[str, Any] = {
-    "eval.readouts_each_task": True,
-    "eval.shrinkage": 0.1,
-    "eval.shrink_per_feature": False,
-}
+# The settings that earlier results lack, each with the value that those runs had in effect.
+ADDED = {key: default_of(entry) for key, entry in SETTINGS.items() if entry.metadata["added"]}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -41,22 +23,26 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def changes(key: str) -> Changes:
+    return _declared(key, "changes") or "training"
+
+
+def _declared(key: str, fact: str) -> Any:
+    """What the setting says of itself, or else what is said of the part that it belongs to."""
+    while key not in SETTINGS and key not in PARTS and "." in key:
+        key = key.rpartition(".")[0]
+    own: Mapping[str, Any] = SETTINGS[key].metadata if key in SETTINGS else {}
+    return own.get(fact) or PARTS.get(key.partition(".")[0], {}).get(fact)
+
+
 def defining_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that can change a run's result, by dotted name."""
-    settings = flatten(config)
-    idle = []
-    if not settings["cba.enabled"]:
-        idle.append("cba.")
-    if not settings["buffer"]:
-        idle.append("replay.")
-    if not settings["eval.every"]:
-        idle.append("eval.samples")
+    settings = ADDED | flatten(config)
     return {
         key: value
         for key, value in settings.items()
-        if key not in _INCIDENTAL
-        and (key == "cba.enabled" or not key.startswith(tuple(idle)))
-        and (key not in _NEUTRAL or _NEUTRAL[key] != value)
+        if changes(key) != "nothing"
+        and ((needed := _declared(key, "needs")) in (None, key) or settings[needed])
     }
 
 
@@ -66,14 +52,19 @@ def method_label(config: dict[str, Any]) -> str:
 
 def run_name(config: dict[str, Any], fingerprint: str, method_source: str | None) -> str:
     """Such as `der_cba-cifar100-m5000-s0-1a2b3c4d5e`. Safe as a folder's name."""
-    digest = _digest(defining_settings(config), fingerprint, method_source)
+    digest = _digest(_hashed(config), fingerprint, method_source)
     return f"{_readable(config)}-s{config['seed']}-{digest}"
 
 
 def group_name(config: dict[str, Any], fingerprint: str, method_source: str | None) -> str:
     """Shared by the runs that differ in their seed alone."""
-    settings = defining_settings(config) | {"seed": None}
+    settings = _hashed(config) | {"seed": None}
     return f"{_readable(config)}-{_digest(settings, fingerprint, method_source)}"
+
+
+def _hashed(config: dict[str, Any]) -> dict[str, Any]:
+    settings = defining_settings(config).items()
+    return {key: value for key, value in settings if (key, value) not in ADDED.items()}
 
 
 def _readable(config: dict[str, Any]) -> str:

@@ -1,3 +1,3 @@
 # BiC: a fitted bias correction
-defaults: [/schema/BiC@_here_, _self_]
 name: bic
+_target_: cba_lightning.methods.bic.BiC

@@ -1,3 +1,3 @@
 # CLS-ER: replay guided by two weight averages
-defaults: [/schema/CLSER@_here_, _self_]
 name: clser
+_target_: cba_lightning.methods.clser.CLSER

@@ -1,3 +1,3 @@
 # DER++: replays logits and labels
-defaults: [/schema/DER@_here_, _self_]
 name: der
+_target_: cba_lightning.methods.der.DER

@@ -1,3 +1,3 @@
 # Experience Replay
-defaults: [/schema/ER@_here_, _self_]
 name: er
+_target_: cba_lightning.methods.er.ER

@@ -1,3 +1,3 @@
 # ER with an asymmetric cross-entropy
-defaults: [/schema/ERACE@_here_, _self_]
 name: er_ace
+_target_: cba_lightning.methods.er_ace.ERACE

@@ -1,3 +1,3 @@
 # ER with a logit-adjusted softmax
-defaults: [/schema/ERLAS@_here_, _self_]
 name: er_las
+_target_: cba_lightning.methods.er_las.ERLAS

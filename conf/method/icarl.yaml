@@ -1,3 +1,3 @@
 # iCaRL: herding and nearest-mean prediction
-defaults: [/schema/ICaRL@_here_, _self_]
 name: icarl
+_target_: cba_lightning.methods.icarl.ICaRL

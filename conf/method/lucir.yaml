@@ -1,3 +1,3 @@
 # LUCIR: a cosine head with a margin
-defaults: [/schema/LUCIR@_here_, _self_]
 name: lucir
+_target_: cba_lightning.methods.lucir.LUCIR

@@ -1,3 +1,3 @@
 # DER++ with RandAugment
-defaults: [/schema/RAR@_here_, _self_]
 name: rar
+_target_: cba_lightning.methods.rar.RAR

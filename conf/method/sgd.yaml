@@ -1,3 +1,3 @@
 # Lower bound: no buffer
-defaults: [/schema/SGD@_here_, _self_]
 name: sgd
+_target_: cba_lightning.methods.bounds.SGD

@@ -1,3 +1,3 @@
 # SS-IL: separated softmax
-defaults: [/schema/SSIL@_here_, _self_]
 name: ssil
+_target_: cba_lightning.methods.ssil.SSIL

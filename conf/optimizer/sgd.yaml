@@ -1,1 +1,1 @@
-defaults: [/schema/PlainSGD@_here_, _self_]
+defaults: [/schema/SGD@_here_, _self_]

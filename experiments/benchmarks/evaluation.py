@@ -15,9 +15,12 @@ from experiments.benchmarks.bare_loop import CLASSES, resnet18
 @torch.no_grad()
 def main() -> None:
     device = hardware.choose_device("auto")
-    hardware.prepare(device)
+    hardware.keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
     bf16 = hardware.choose_precision("auto", device) == "bf16"
-    ours = Classifier(ResNet(), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16).to(device)
+    ours = Classifier(ResNet(18, 64), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16).to(
+        device
+    )
     networks = {"plain": resnet18(device).eval(), "unfolded": ours.eval(), "ours": ours.folded()}
     images = torch.rand(100, 3, 32, 32, device=device)
     seconds: dict[str, list[float]] = {name: [] for name in networks}

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cba_lightning.config.schema import Data
-from cba_lightning.data.catalog import open_dataset
-from cba_lightning.data.images import ImageSet
+from cba_lightning.datasets.catalog import open_dataset
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.datasets.source import Data
 
 
 def memory_mb(field: str) -> float:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from lightning import Callback
 
-from cba_lightning import Result, compose, runner
-from cba_lightning.data.images import Dataset, ImageSet
+from cba_lightning import Result, compose, hardware
+from cba_lightning.datasets.images import Dataset, ImageSet
+from cba_lightning.training import runner
 from experiments.benchmarks.bare_loop import CLASSES
 
 
@@ -23,11 +24,16 @@ def noise(first_task: int, second_task: int) -> Dataset:
 
 def run_on(dataset: Dataset, *overrides: str, callbacks: Sequence[Callback] = ()) -> Result:
     """With the progress bar, offline W&B and all else that a user's run has."""
-    real = runner._trainer
+    hardware.keep_freed_memory()  # As the command line does.
+    real = runner.build_trainer
+
+    def with_callbacks_first(config, device, folder, own, checkpoint_io):
+        return real(config, device, folder, [*callbacks, *own], checkpoint_io)
+
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(runner, "open_dataset", return_value=dataset),
-        patch.object(runner, "_trainer", lambda device, own: real(device, [*callbacks, *own])),
+        patch.object(runner, "build_trainer", with_callbacks_first),
     ):
         common = ("data=cifar100", "stream.tasks=2", "eval.every=0", "wandb.mode=offline")
         return runner.run(compose(*common, f"out={out}", *overrides))

@@ -15,14 +15,15 @@ from experiments.benchmarks.bare_loop import BATCH, CLASSES
 
 def main() -> None:
     device = torch.device("cpu")
-    hardware.prepare(device)
+    hardware.keep_freed_memory()
     bf16 = hardware.choose_precision("auto", device) == "bf16"
-    model = Classifier(ResNet(), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16)
+    model = Classifier(ResNet(18, 64), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16)
     batches = list(torch.randint(256, (2, BATCH, 3, 32, 32), dtype=torch.uint8))
 
     def passes() -> None:
         model.zero_grad()
-        model.head(torch.cat(model.features_apart(batches, [1, 1]))).square().mean().backward()
+        features = [features for features, _ in model.encode_apart(batches, [1, 1])]
+        model.head(torch.cat(features)).square().mean().backward()
 
     passes()
     filters = [weight for weight in model.parameters() if weight.ndim == 4]
@@ -31,7 +32,7 @@ def main() -> None:
         matrix.grad = torch.randn_like(matrix)
     turns = {
         "the passes": passes,
-        "our Muon": Muon(filters).step,
+        "our Muon": Muon(filters, 0.02, 0.9, 5, adamw_lr=0.001, weight_decay=0).step,
         "torch.optim.Muon": torch.optim.Muon(matrices).step,
     }
     seconds: dict[str, list[float]] = {name: [] for name in turns}

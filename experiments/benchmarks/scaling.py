@@ -2,7 +2,7 @@
 
 import tempfile
 
-from cba_lightning import Result, compose, run
+from cba_lightning import Result, compose, hardware, run
 from cba_lightning.config.store import options
 from experiments.benchmarks.noise import noise, run_on
 
@@ -13,6 +13,7 @@ def cost(result: Result) -> str:
 
 
 def main() -> None:
+    hardware.keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         common = ("data=digits", "stream.batch_size=40", "wandb.mode=disabled", f"out={scratch}")
         run(compose(*common, "seed=1"))  # The first run in a process pays for one-off set-up.

@@ -16,7 +16,7 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 from cba_lightning import hardware
-from cba_lightning.data.stream import StreamBatch
+from cba_lightning.stream.batches import StreamBatch
 from experiments.benchmarks.bare_loop import BATCH, BareLoop, resnet18
 from experiments.benchmarks.noise import noise, run_on
 from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
@@ -51,7 +51,8 @@ class TakingTurns(Callback):
             torch.cuda.synchronize()
         self.lap(name)
 
-    def on_train_start(self, trainer: Any, learner: Any) -> None:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        learner = module.learner
         learner.model.backbone.register_forward_pre_hook(self.entering_backbone)
         learner.model.backbone.register_forward_hook(self.leaving_backbone)
         trainer.optimizers[0].register_step_pre_hook(partial(self.lap, "rest"))

@@ -22,7 +22,10 @@ def test_help_lists_the_choices_without_importing_torch():
     assert "torch" not in split_imports(done.stderr)[0]
 
 
-@pytest.mark.parametrize("setting", ["stream.blur=0.3", "method=ER", "experiment=table7"])
+@pytest.mark.parametrize(
+    "setting",
+    ["stream.blur=0.3", "method=ER", "experiment=table7", "optimizer.lr=0", "trainer.devices=2"],
+)
 def test_a_refusal_is_one_line_before_torch_is_imported(setting):
     imported, lines = split_imports(command(setting, env=LIST_IMPORTS, status=1).stderr)
     (line,) = lines
@@ -38,7 +41,7 @@ def test_a_flag_may_stand_between_overrides():
 
 def test_a_run_shows_progress_prints_its_figures_and_writes_its_result():
     done = command("method=der_cba", "data=digits")
-    (folder,) = Path("runs").iterdir()
+    (folder,) = Path("runs").glob("der_cba-*")
     result = load_result(folder)
     assert f"ACC {result.acc:.2f}  FM {result.fm:.2f}" in done.stdout
     assert " ".join(f"{value:.1f}" for value in result.accuracy_matrix[-1]) in done.stdout

@@ -1,8 +1,15 @@
+import dataclasses
+import inspect
+
 import pytest
+from lightning import Trainer
 
 from cba_lightning import UserError, compose
 from cba_lightning.config.checks import check
 from cba_lightning.config.store import GROUPS, options
+from cba_lightning.config.trainer_flags import REFUSED, TrainerFlags
+from cba_lightning.methods.der import DER
+from tests.support import ROOT
 
 
 def checked(*overrides, config_dir=None):
@@ -41,8 +48,28 @@ def test_buffer_spellings(given, slots):
         ("methd=er", "Did you mean method?"),
         ("+methd=er", "Did you mean method?"),
         ("+cba.widht=3", "Did you mean cba.width?"),
-        ("+method.tau=1", "method.tau is not a setting"),
-        ("method.tau=1", "It belongs to another choice of method"),
+        ("+method.tau=1", "method.tau is not an argument of"),
+        ("method=der method.logit_wieght=1", "Did you mean method.logit_weight?"),
+        ("method=rar method.operations=1.5", "method.operations: Value '1.5'"),
+        ("method=clser method.predict=stabel", "Did you mean stable?"),
+        ("optimizer=adam optimizer.momentum=0.9", "It belongs to another choice of optimizer"),
+        ("optimizer.nesterov=true", "needs a plus: +optimizer.nesterov="),
+        ("+optimizer.nestrov=true", "Did you mean optimizer.nesterov?"),
+        ("optimizer=muon +optimizer.nesterov=true", "optimizer.nesterov is not a setting"),
+        ("scheduler=cosine scheduler.warmup=100", "scheduler.warmup=100.0 must be at least 0 and"),
+        ("+scheduler.warmup=0.1", "needs another choice than scheduler=none"),
+        ("grad_clip=0", "grad_clip=0.0 must be above 0"),
+        ("memory=balance", "Did you mean balanced?"),
+        ("method=ssil memory=balanced", "memory=balanced does not suit ssil"),
+        ("augment=strong +augment.hue=1", "augment.hue is not an argument of"),
+        ("logger=wandb", "logger=wandb is not an option"),
+        ("+callbacks._target_=lightning.Callback", "+callbacks.<name>._target_"),
+        ("+callbacks.stop.patience=3", "callbacks.stop needs a _target_"),
+        ("+trainer.max_step=3", "Did you mean trainer.max_steps?"),
+        ("+trainer.max_epochs=3", "cannot work here. The whole stream is one epoch. stream.epochs"),
+        ("+trainer.gradient_clip_val=1", "Use grad_clip"),
+        ("+trainer.devices=2", "device=cuda:N"),
+        ("trainer.precision=16", "Use precision=bf16"),
         ("lr=0.1", "Did you mean cba.lr or optimizer.lr?"),
         ("seed=abc", "seed: Value 'abc'"),
         ("seed=-1", "seed=-1 must be at least 0"),
@@ -68,7 +95,7 @@ def test_buffer_spellings(given, slots):
         ("method=sgd eval.predict=average", "need a buffer, and sgd has none"),
         ("method=sgd cba.enabled=true", "does not suit sgd: the outer step draws from a reservoir"),
         ("method=icarl cba.enabled=true", "does not suit icarl"),
-        ("method=lucir cba.enabled=true", "needs a linear head"),
+        ("method=lucir cba.enabled=true", "does not suit lucir: the outer step draws"),
         ("cba=true", "cba"),
         ("data.root=${nothing}", "data.root"),
     ],
@@ -91,7 +118,7 @@ def test_paths_need_no_quotes_for_hydra(path):
 @pytest.mark.parametrize("base", ["er", "der", "rar", "clser"])
 def test_a_cba_method_is_its_baseline_with_the_switch_on(base):
     assert checked(f"method={base}_cba") == checked(f"method={base}", "cba.enabled=true")
-    assert not checked(f"method={base}").cba.enabled
+    assert not checked(f"method={base}").cba["enabled"]
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -112,7 +139,7 @@ def test_datasets_bring_the_papers_settings():
         ("tinyimagenet", 10, 0.01),
     ]:
         config = checked(f"data={name}")
-        assert (config.stream.tasks, config.cba.lr) == (tasks, rate)
+        assert (config.stream.tasks, config.cba["lr"]) == (tasks, rate)
     assert checked("data=digits").backbone["name"] == "convnet"
     assert checked("data=digits", "backbone=resnet18").backbone["name"] == "resnet18"
 
@@ -168,7 +195,6 @@ def test_own_yaml_with_a_fault_is_refused_by_name(tmp_path, group, raw, cause):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("er.yaml", "hidden by the built-in"),
         ("mine.yml", "must be named mine.yaml"),
         ("mine.yaml.txt", "must be named mine.yaml"),
     ],
@@ -177,3 +203,40 @@ def test_own_yaml_that_hydra_would_miss(tmp_path, name, message):
     own_file(tmp_path, OWN_METHOD.encode(), f"method/{name}")
     with pytest.raises(UserError, match=message):
         compose(f"method={name.partition('.')[0]}", config_dir=tmp_path)
+
+
+def test_every_flag_of_the_trainer_is_taken_or_refused_with_a_way():
+    taken = {f"trainer.{field.name}" for field in dataclasses.fields(TrainerFlags)}
+    assert not taken & REFUSED.keys()
+    flags = {f"trainer.{name}" for name in inspect.signature(Trainer).parameters}
+    assert taken <= flags
+    assert flags - taken <= REFUSED.keys()
+
+
+def test_a_methods_defaults_are_its_constructors_and_can_be_edited():
+    config = compose("method=rar_cba", "method.magnitude=9")
+    assert (config.method.logit_weight, config.method.magnitude) == (DER().logit_weight, 9)
+    config.method.logit_weight = 1
+    assert repr(check(config).method["logit_weight"]) == "1.0"
+    assert "logit_weight" not in (ROOT / "conf/method/der.yaml").read_text()
+
+
+def test_an_experiment_file_can_add_a_constructors_argument(tmp_path):
+    own_file(tmp_path, b"# @package _global_\noptimizer: {nesterov: true}", "experiment/mine.yaml")
+    assert checked("experiment=mine", config_dir=tmp_path).optimizer["nesterov"] is True
+
+
+def test_own_file_wins_over_the_built_in_one_and_the_run_says_so(tmp_path, caplog):
+    own_file(tmp_path, b"defaults: [er_las, _self_]\nname: mine\ntau: 3", "method/der.yaml")
+    (tmp_path / "config.yaml").write_text("the_users_own_program: 1")
+    assert checked("method=er", config_dir=tmp_path).method["name"] == "er"
+    assert caplog.text == ""
+    assert checked("method=der_cba", config_dir=tmp_path).method["tau"] == 3
+    assert f"{tmp_path}/method/der.yaml is used in place of the built-in" in caplog.text
+    assert checked("method=der").method["name"] == "der"
+
+
+def test_own_file_that_extends_its_own_name_is_refused(tmp_path):
+    own_file(tmp_path, OWN_METHOD.encode(), "method/der.yaml")
+    with pytest.raises(UserError, match="extends itself"):
+        compose("method=der", config_dir=tmp_path)

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cba_lightning.data.tasks import split_classes
+from cba_lightning.evaluation.accuracy import TaskAccuracy
 from cba_lightning.evaluation.evaluator import Evaluator
 from cba_lightning.evaluation.metrics import (
-    TaskAccuracy,
     anytime_accuracy,
     summarise,
     worst_case_accuracy,
 )
+from cba_lightning.stream.tasks import split_classes
 from tests.support import assembled, train
 
 

@@ -6,11 +6,12 @@ import torch
 from torch.nn import functional as F
 
 from cba_lightning import load_classifier
-from cba_lightning.data.images import ImageSet
+from cba_lightning.datasets.images import ImageSet
 from cba_lightning.evaluation.evaluator import Evaluator
 from cba_lightning.evaluation.readouts import Readouts, renew_statistics
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import cosine_mean_head, discriminant_head
+from cba_lightning.training.scoring import Scoring
 from tests.support import assembled, confusion_of, fit, train
 
 
@@ -101,7 +102,7 @@ def test_stages_compose_in_order(tiny):
         [name], learner.model, learner.buffer, 6, rate=0.2, discriminant=None, seed=0
     )
     evaluator = Evaluator(data.test, data.tasks, readouts=readouts, predict=name)
-    fit(learner, data.stream, evaluator)
+    fit(learner, data.stream, Scoring(evaluator))
 
     average = 0
     for k, weight in enumerate(weights, start=1):

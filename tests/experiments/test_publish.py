@@ -8,7 +8,7 @@ from cba_lightning.cli.sweep import Sweep
 from cba_lightning.config.checks import check
 from cba_lightning.config.composition import hydra_session
 from cba_lightning.runs.identity import defining_settings
-from cba_lightning.runs.plan import stored_settings
+from cba_lightning.training.plan import stored_settings
 from experiments import selections, tables
 from experiments.publish import copy_results
 from tests.support import ROOT, train

@@ -5,7 +5,7 @@ from PIL import Image
 
 from cba_lightning import compose
 from cba_lightning.config.checks import check
-from cba_lightning.runs.plan import stored_settings
+from cba_lightning.training.plan import stored_settings
 from experiments import figure, selections, tables
 from tests.support import train
 

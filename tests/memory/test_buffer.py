@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from cba_lightning import UserError
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.memory.exemplars import herd
-from cba_lightning.memory.reservoir import offer
 
 
 def filled(capacity, sizes, seed):
@@ -16,7 +16,9 @@ def filled(capacity, sizes, seed):
     buffer.add_field("logits", [2])
     for ids in torch.arange(sum(sizes)).split(sizes):
         logits = torch.stack([ids, -ids], dim=1).float()
-        offer(buffer, rng, images=ids.byte().view(-1, 1, 1, 1), labels=ids, logits=logits)
+        buffer.offer(
+            ids.numpy(), rng, images=ids.byte().view(-1, 1, 1, 1), labels=ids, logits=logits
+        )
     return buffer
 
 
@@ -57,6 +59,29 @@ def test_a_forgotten_field_is_named():
     buffer = filled(4, [2], 0)
     with pytest.raises(ValueError, match="logits"):
         buffer.write(np.array([0]), images=buffer.images[:1], labels=buffer.labels[:1])
+
+
+@given(st.lists(st.lists(st.integers(-1, 7), min_size=1, max_size=6), min_size=1, max_size=5))
+def test_writes_fill_whichever_slots_they_name(writes):
+    buffer, slow, item = Buffer(8, (1, 1, 1)), {}, 0
+    for slots in writes:
+        ids = torch.arange(item, item := item + len(slots))
+        buffer.write(np.array(slots), images=ids.byte().view(-1, 1, 1, 1), labels=ids)
+        slow |= {slot: int(i) for slot, i in zip(slots, ids, strict=True) if slot >= 0}
+    restored = Buffer(8, (1, 1, 1))
+    restored.load_state_dict(buffer.state_dict())
+    for one in (buffer, restored):
+        assert sorted(one.sample(8, np.random.default_rng(0))) == sorted(slow)
+        assert one.held_labels().tolist() == [slow.get(slot, -1) for slot in range(8)]
+        images, labels = one.contents().load()
+        assert images.flatten().tolist() == labels.tolist() == [slow[s] for s in sorted(slow)]
+
+
+@pytest.mark.parametrize("slots", [[4], [-2], [0.5], [0, 1]])
+def test_a_slot_that_is_not_one_is_refused(slots):
+    buffer = Buffer(4, (1, 1, 1))
+    with pytest.raises(UserError, match="a buffer slot from 0 to 3"):
+        buffer.write(np.array(slots), images=buffer.images[:1], labels=buffer.labels[:1])
 
 
 @given(st.integers(3, 20), st.integers(0, 99))

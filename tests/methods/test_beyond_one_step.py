@@ -227,8 +227,8 @@ def last_outputs(learner, batches):
     seen = []
     real = learner.method.after_step
     learner.method.after_step = lambda step, outputs: (seen.append(outputs), real(step, outputs))
-    fit(learner, batches)
-    return seen[-1], learner.history.rows[-1]["loss/total"]
+    curves = fit(learner, batches)
+    return seen[-1], curves[-1]["loss/total"]
 
 
 def test_er_las_adds_the_log_counts_of_the_joined_batch(tiny):
@@ -258,8 +258,7 @@ def test_er_ace_draws_nothing_in_the_first_task(tiny):
 def test_rar_is_der_with_randaugment_in_place_of_the_flip(tiny):
     def losses(*overrides):
         learner, data = assembled(*tiny, *overrides)
-        fit(learner, data.stream)
-        return learner.history.rows
+        return fit(learner, data.stream)
 
     der = losses("method=der", "augment.flip=false")
     assert losses("method=rar", "method.operations=0") == der != losses("method=rar")

@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from cba_lightning import UserError, compose, load_classifier, run
-from cba_lightning.config import components
-from cba_lightning.config.targets import locate
 from tests.support import (
     COLOURS,
     METHODS,
@@ -123,14 +121,6 @@ def test_per_class_methods_need_a_slot_for_each_class(quick):
 def test_er_runs_on_batches_of_one_image_and_one_slot(tiny):
     result = train(*tiny, "method=er_cba", "backbone=resnet18", "buffer=1", "stream.batch_size=19")
     assert (result.steps, result.dropped_images) == (3, 3)
-
-
-def test_schemas_agree_with_their_classes():
-    for schema in components.METHODS:
-        method = locate("method", schema._target_)
-        defaults = {k: v for k, v in vars(schema()).items() if k not in ("name", "_target_")}
-        assert schema.traits == method.traits
-        assert vars(method(**defaults)) == vars(method())
 
 
 def test_icarl_has_no_anytime_accuracy(tiny):

@@ -1,26 +1,20 @@
-"""One step of each method, through `Trainer.fit`, against the authors' implementation."""
+"""One step of each method against the authors' implementation."""
 
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from cba_lightning import compose
-from cba_lightning.adaptor import BiasAdaptor
+from cba_lightning import BiasAdaptor, Learner, compose
 from cba_lightning.config.checks import check
-from cba_lightning.config.targets import build as build_component
-from cba_lightning.data.images import ImageSet
-from cba_lightning.data.stream import StreamBatch, TaskData
-from cba_lightning.data.tasks import split_classes
-from cba_lightning.learner import Learner
-from cba_lightning.memory.buffer import Buffer
-from cba_lightning.methods.base import Context
-from cba_lightning.models.classifier import Classifier
-from tests.support import fit, shared
+from cba_lightning.config.targets import build as build_part
+from cba_lightning.stream.tasks import split_classes
 
+REFERENCE = json.loads(Path(__file__).with_name("reference_steps.json").read_text())
 TASKS = split_classes(8, 4)
 DRAWS = ("logit_replay", "replay", "outer_logit_replay", "outer_replay")
 ADAPTOR = {"w1": "hidden.weight", "b1": "hidden.bias", "w2": "output.weight", "b2": "output.bias"}
@@ -54,18 +48,23 @@ def build(name, given):
     config = check(compose(f"method={name}"))
     draws = [given[role] for role in DRAWS if role in given]
     rows = [row for batch in [given["stream"], *draws] for row in batch["features"]]
-    method = build_component("method", config.method)
-    model = Classifier(Lookup(rows), method.build_head(7, TASKS), mean=[0.0], std=[1.0])
-    context = Context(model, Buffer(40, (1, 1, 1)), TASKS, 7, lambda images, rng: images)
-    adaptor = BiasAdaptor(8, width=6, lr=0.01) if config.cba.enabled else None
-    optimizer = partial(build_component, "optimizer", config.optimizer)
-    learner = Learner(method, context, optimizer, adaptor, log_every=1).double()
+    adaptor = BiasAdaptor(8, width=6, lr=0.01) if config.cba["enabled"] else None
+    learner = Learner(
+        build_part("method", config.method),
+        Lookup(rows),
+        classes=8,
+        image_shape=(1, 1, 1),
+        buffer=40,
+        adaptor=adaptor,
+        tasks=TASKS,
+    ).double()
+    optimizer = build_part("optimizer", config.optimizer, learner.trained)
 
     if adaptor:
         load(adaptor, {ADAPTOR[key]: value for key, value in given["adaptor"].items()})
     load_networks(name, learner, given)
     fill(learner.buffer, draws)
-    return learner
+    return learner, optimizer
 
 
 def load_networks(name, learner, given):
@@ -80,15 +79,14 @@ def load_networks(name, learner, given):
     if name == "lucir":
         load(head, {f"rows.{task.index}": given["head"]["weight"][task.new] for task in TASKS})
         method.previous.network.backbone.table[:5] = tensor(given["previous_features"])
-        # The reference's rows are given as they stand after the task's start.
-        method.start_task = lambda data, rng: None
 
 
 def fill(buffer, draws):
     """Hold the reference's draws, five slots each, and hand them out in turn."""
-    buffer.filled = buffer.offered = 5 * len(draws)
-    buffer.images[: buffer.filled] = pixels(5, 5 + buffer.filled)
-    slots = np.arange(buffer.filled).reshape(-1, 5)
+    buffer.offered = 5 * len(draws)
+    buffer.filled = np.arange(buffer.offered)
+    buffer.images[buffer.filled] = pixels(5, 5 + len(buffer))
+    slots = buffer.filled.reshape(-1, 5)
     for draw, where in zip(draws, slots, strict=True):
         for key in draw.keys() - {"features"}:
             field = getattr(buffer, key.removeprefix("stored_"))
@@ -114,15 +112,12 @@ def fill(buffer, draws):
     ],
 )
 def test_step_matches_the_reference(name):
-    reference = json.loads(shared("reference/steps.json").read_text())[name]
-    given, expected = reference["given"], reference["expected"]
-    learner = build(name, given)
+    given, expected = REFERENCE[name]["given"], REFERENCE[name]["expected"]
+    learner, optimizer = build(name, given)
     held = len(learner.buffer)
-    images = ImageSet.of(pixels(0, 5), np.array(given["stream"]["labels"]))
-    data = TaskData(TASKS[2], images, images[:0])
-    fit(learner, [StreamBatch(data, images, np.array([], dtype=int), 100, 0, False, 5)])
+    logged = learner.learn(pixels(0, 5), np.array(given["stream"]["labels"]), TASKS[2], optimizer)
 
-    assert learner.history.rows[0]["loss/total"] == pytest.approx(expected["loss"], abs=1e-9)
+    assert dict(logged)["loss/total"].item() == pytest.approx(expected["loss"], abs=1e-9)
     for key, value in expected["head"].items():
         assert_matches(getattr(learner.model.head, key), value)
     for key, value in expected.get("adaptor", {}).items():

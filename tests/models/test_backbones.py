@@ -31,7 +31,7 @@ def base(tiny):
 @pytest.mark.parametrize("depth", [18, 34, 50])
 def test_resnets_are_torchvisions_but_for_the_stem(depth):
     with torch.device("meta"):
-        ours, theirs = ResNet(depth), torchvision.models.get_model(f"resnet{depth}")
+        ours, theirs = ResNet(depth, 64), torchvision.models.get_model(f"resnet{depth}")
     shapes = [[weight.shape for weight in net.parameters()] for net in (ours, theirs)]
     assert shapes[0][1:] == shapes[1][1:-2]
     assert shapes[0][0] == (64, 3, 3, 3)
@@ -97,7 +97,7 @@ def test_the_tests_reach_neither_the_hub_nor_the_users_copies_of_it():
 @pytest.mark.parametrize("width", [2, 4, 6])
 def test_narrow_strided_projections_train_in_channels_last(width):
     torch.manual_seed(0)
-    plain = ResNet(width=width).double()
+    plain = ResNet(18, width).double()
     fast = to_channels_last(copy.deepcopy(plain).float())
     images = torch.randn(8, 3, 17, 17)
     expected = plain(images.double())

@@ -45,7 +45,7 @@ def test_joined_batches_are_as_if_they_came_alone(name, shapes, passes_made):
     for images, times in zip(batches, passes, strict=True):
         with counted(alone, times):
             expected.append(alone.features(images))
-    actual = joined.features_apart(batches, passes)
+    actual = [features for features, _ in joined.encode_apart(batches, passes)]
     assert len(calls) == passes_made
 
     weights = torch.randn_like(torch.cat(expected))
@@ -64,13 +64,13 @@ def test_frozen_statistics_hold_in_a_joined_pass():
     model = classifier(ConvNet(4))
     before = copy.deepcopy(model.state_dict())
     with frozen_statistics(model):
-        model.features_apart([pixels(3), pixels(4)], [1, 1])
+        model.encode_apart([pixels(3), pixels(4)], [1, 1])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_other_backbones_get_a_pass_for_each_batch():
     model = classifier(nn.Sequential(nn.BatchNorm2d(3), nn.Flatten()))
-    for features in model.features_apart([pixels(3) // 4, pixels(4)], [1, 1]):
+    for features, _ in model.encode_apart([pixels(3) // 4, pixels(4)], [1, 1]):
         assert features.mean().abs() < 1e-12
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from cba_lightning.methods.der import DER
+from cba_lightning.methods.er import ER
 
 
 def hold():
@@ -51,3 +52,23 @@ class PlainNet(nn.Sequential):
 class Unpooled(nn.Module):
     def forward(self, images):
         return torch.relu(images)
+
+
+class Waiting(ER):
+    def batches(self, step):
+        return super().batches(step) if len(self.buffer) else {}
+
+
+class Logging(DER):
+    def batches(self, step):
+        self.log("index", step.index)
+        self.log("undefined", torch.empty(0).mean())
+        return super().batches(step)
+
+    def loss(self, outputs):
+        terms = super().loss(outputs)
+        self.log("stream", terms["stream"])
+        return terms
+
+    def end_task(self, data, rng):
+        self.log("task_ended", data.task.index)

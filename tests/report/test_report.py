@@ -98,6 +98,9 @@ def test_one_seed_gives_no_deviation_and_no_interval(add, cells):
         *("optimizer.lr=0.1", "optimizer=adamw", "backbone.width=16", "backbone=resnet34"),
         *("cba.period=2", "method.logit_weight=1", "precision=fp32", "eval.every=7"),
         *("buffer=200", "stream.blur=30", "stream.class_order=9", "data.validation=0.1"),
+        *("scheduler=cosine", "grad_clip=1", "memory=balanced", "augment=strong", "augment=none"),
+        *("eval.shrinkage=1", "+optimizer.dampening=0.5", "cba._target_=torch.nn.Identity"),
+        "+callbacks.any._target_=lightning.Callback",
     ],
 )
 def test_runs_that_differ_are_never_pooled_and_the_difference_is_shown(add, cells, change):
@@ -105,7 +108,9 @@ def test_runs_that_differ_are_never_pooled_and_the_difference_is_shown(add, cell
     add(f"method=der_cba {change}", {1: 20.0})
     table = cells()
     assert sorted(row["mean"] for row in table.values()) == ["10.0", "20.0"]
-    assert [row["mean"] for key, row in table.items() if change in " ".join(key)] == ["20.0"]
+    assert [row["mean"] for key, row in table.items() if change.lstrip("+") in " ".join(key)] == [
+        "20.0"
+    ]
 
 
 def test_other_data_or_another_source_of_a_method_is_not_pooled(add, cells):
@@ -182,6 +187,12 @@ FULL = {"images": {"train": 50_000, "test": 10_000}}
         ("method=er stream.class_order=seed", None),
         ("method=er optimizer.momentum=0.9", None),
         ("method=er data.validation=0.1", None),
+        ("method=er scheduler=cosine", None),
+        ("method=er memory=balanced", None),
+        ("method=er augment=strong", None),
+        ("method=er grad_clip=1", None),
+        ("method=er_ace logger=csv", 26.54),
+        ("method=clser", 23.18),
         ("method=er eval.predict=average", None),
     ],
 )

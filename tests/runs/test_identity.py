@@ -6,11 +6,12 @@ import pytest
 
 from cba_lightning import UserError, compose, load_result
 from cba_lightning.config.checks import check
-from cba_lightning.data.catalog import open_dataset
+from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.learner import Learner
-from cba_lightning.runs import identity, provenance
-from cba_lightning.runs.plan import plan_run
-from tests.support import outcome, train
+from cba_lightning.runs.identity import run_name
+from cba_lightning.training import provenance
+from cba_lightning.training.plan import plan_run
+from tests.support import ROOT, outcome, train
 
 
 def plan(*overrides, config_dir=None):
@@ -28,7 +29,10 @@ def name(*overrides, config_dir=None):
         ("method=er_cba", "method=er cba.enabled=true"),
         ("buffer=200", "buffer=0.2k"),
         ("method=er", "method=er cba.lr=0.5"),
-        ("method=sgd", "method=sgd buffer=7 replay.batch_size=3"),
+        ("method=sgd", "method=sgd buffer=7 replay.batch_size=3 memory=balanced"),
+        ("method=er_las", "method=er_las method.tau=1"),
+        ("augment=strong", "augment=strong augment.padding=3"),
+        ("", "logger=csv +trainer.profiler=simple +trainer.detect_anomaly=true"),
         ("eval.predict=average+discriminant", "eval.predict=discriminant+batchnorm+average"),
         ("", "out=x device=cpu wandb.mode=disabled log_every=3 data.cache=c checkpoint_seconds=1"),
     ],
@@ -41,19 +45,26 @@ def test_settings_that_matter_give_another_run_and_only_the_seed_keeps_the_group
     changes = [
         *("seed=0", "seed=1", "method=er", "cba.lr=0.5", "optimizer.lr=0.1", "precision=fp32"),
         *("stream.blur=10", "backbone.width=3", "eval.every=7", "data.validation=0.1"),
+        *("scheduler=cosine", "grad_clip=1", "memory=balanced", "augment=none", "augment=strong"),
+        *("optimizer=adam", "+optimizer.dampening=0.5", "+trainer.max_steps=5"),
+        "+callbacks.any._target_=lightning.Callback",
     ]
     plans = [plan(change) for change in changes]
     assert len({one.folder for one in plans}) == len(changes)
-    assert [one.group == plans[0].group for one in plans] == [True, True] + [False] * 8
+    assert [one.group == plans[0].group for one in plans] == [True, True] + [False] * 17
 
 
-def test_a_setting_added_later_keeps_earlier_names(monkeypatch):
-    monkeypatch.setitem(identity._NEUTRAL, "newer", 0)
+def test_a_setting_added_later_keeps_earlier_names():
     settings = plan().settings
-    names = [
-        identity.run_name(settings | more, "", None) for more in ({}, {"newer": 0}, {"newer": 1})
-    ]
+    earlier = {key: value for key, value in settings.items() if key != "grad_clip"}
+    names = [run_name(one, "", None) for one in (earlier, settings, earlier | {"grad_clip": 1})]
     assert names[0] == names[1] != names[2]
+
+
+def test_the_published_results_keep_their_names():
+    for folder in (ROOT / "experiments/results").iterdir():
+        result = load_result(folder)
+        assert run_name(result.config, result.data_fingerprint, None) == folder.name
 
 
 def test_a_users_method_source_is_part_of_the_run_and_its_helpers_are_watched(tmp_path):
@@ -82,7 +93,7 @@ def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch,
     files = sorted(file.name for file in first.folder.glob("[!.]*"))
     assert files == ["predictor.safetensors", "result.json"]
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "training_step", lambda *_: pytest.fail("trained again"))
+        patch.setattr(Learner, "learn", lambda *_: pytest.fail("trained again"))
         assert train(*tiny) == first
         assert "code has changed" not in caplog.text
         patch.setattr(provenance, "_package_digest", lambda: "other")
@@ -95,7 +106,7 @@ def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch,
 
 def test_a_failed_repeat_keeps_the_earlier_result_out_of_the_tables(tiny, monkeypatch):
     first = train(*tiny)
-    monkeypatch.setattr(Learner, "training_step", lambda *_: 1 / 0)
+    monkeypatch.setattr(Learner, "learn", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(*tiny, "rerun=true")
     assert load_result(first.folder / "previous-result.json") == first

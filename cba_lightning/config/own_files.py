@@ -1,0 +1,73 @@
+"""A user's `--config-dir`, whose files win over the built-in ones of the same name.
+
+Hydra's own flag searches the folder last. Then each new built-in name would hide somebody's file.
+"""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+
+from cba_lightning.config.store import CONF
+from cba_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def use_config_dir(folder: Path) -> Path:
+    """Check a user's config folder, and make the Python files in it importable."""
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {folder} is not a folder.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return folder
+
+
+class OwnFiles(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "cba-own"
+
+    def is_config(self, config_path: str) -> bool:
+        # A config.yaml there is that of the user's own Hydra program.
+        is_ours = self._normalize_file_name(config_path) == "config.yaml"
+        return not is_ours and super().is_config(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = self._normalize_file_name(config_path)
+        if (CONF / name).exists():
+            _say_once(Path(self.path, name))
+        return super().load_config(config_path)
+
+
+@cache
+def _say_once(file: Path) -> None:
+    log.warning("%s is used in place of the built-in file of that name.", file)
+
+
+@contextmanager
+def searched_first(folder: Path | None) -> Iterator[None]:
+    """For each Hydra that is started inside this context."""
+
+    class OwnFilesFirst(SearchPathPlugin):
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            if folder not in (None, CONF):
+                search_path.prepend("user", f"{OwnFiles.scheme()}://{folder}")
+
+    plugins = Plugins.instance().plugin_type_to_subclass_list[SearchPathPlugin]
+    SourcesRegistry.instance().register(OwnFiles)
+    plugins.append(OwnFilesFirst)
+    try:
+        yield
+    finally:
+        plugins.remove(OwnFilesFirst)

@@ -1,0 +1,1 @@
+"""From files to labelled images: readers, folder layouts, downloads and the cache."""

@@ -1,0 +1,66 @@
+"""Labelled images, held as one uint8 tensor that any number of subsets share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cba_lightning.hardware import to_device
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """The given rows of `pixels` (N, 3, H, W), with a label for each, served on `device`."""
+
+    pixels: Tensor
+    rows: np.ndarray
+    labels: np.ndarray
+    device: torch.device
+
+    @classmethod
+    def of(cls, pixels: Tensor, labels: np.ndarray) -> Self:
+        return cls(pixels, np.arange(len(labels)), labels, pixels.device)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: np.ndarray | slice) -> Self:
+        """A subset, by positions or by a mask. No pixel is copied."""
+        return replace(self, rows=self.rows[which], labels=self.labels[which])
+
+    def of_classes(self, classes: range) -> Self:
+        return self[(self.labels >= classes.start) & (self.labels < classes.stop)]
+
+    def load(self) -> tuple[Tensor, Tensor]:
+        """The images and labels, on the device."""
+        return self.load_pixels(), to_device(self.labels, self.device)
+
+    def load_pixels(self) -> Tensor:
+        images = self.pixels[to_device(self.rows, self.pixels.device)]
+        return images.to(self.device, non_blocking=True)
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(self), size):
+            yield self[start : start + size].load()
+
+    def to(self, device: torch.device) -> Self:
+        """Serve on `device`, and keep the pixels there too when they leave room to train."""
+        fits = device.type == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4
+        return replace(self, pixels=self.pixels.to(device) if fits else self.pixels, device=device)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Two subsets of one tensor. `mean` and `std` are per channel, for pixels scaled to 0..1."""
+
+    train: ImageSet
+    test: ImageSet
+    classes: list[str]
+    mean: list[float]
+    std: list[float]
+    fingerprint: str
+    notes: list[str]
+    unreadable: list[str]

@@ -1,0 +1,1 @@
+"""A module for each value of `data.name`, with a function `load(data, may_download)`."""

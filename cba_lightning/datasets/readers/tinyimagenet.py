@@ -1,0 +1,73 @@
+"""Tiny-ImageNet, zipped or unpacked, with `val` as published or sorted into class folders."""
+
+import io
+import zipfile
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from cba_lightning.datasets.benchmark import Benchmark
+from cba_lightning.datasets.cache import Decoding
+from cba_lightning.datasets.decode import FileSplits
+from cba_lightning.datasets.scan import file_order, is_image, is_leftover, scan
+
+
+class TinyImageNetFormat:
+    marker = "wnids.txt"
+
+    def files(self, folder: Path) -> list[Path]:
+        images = [
+            image for split in ("train", "val") for image in scan(folder / split).all_images()
+        ]
+        lists = [folder / self.marker, *folder.glob("val/val_annotations.txt")]
+        return [*lists, *map(Path, images)]
+
+    def read(self, source: Path, skip_unreadable: bool) -> Decoding:
+        archive = None if source.is_dir() else zipfile.ZipFile(source)
+
+        def open_file(name: str) -> IO[bytes]:
+            return io.BytesIO(archive.read(name) if archive else (source / name).read_bytes())
+
+        def lines(name: str) -> list[list[str]]:
+            text = open_file(name).read().decode("utf-8-sig")
+            return [line.split() for line in text.splitlines() if line.strip()]
+
+        if archive:
+            names = [n for n in archive.namelist() if not any(map(is_leftover, n.split("/")))]
+        else:
+            names = [file.relative_to(source).as_posix() for file in self.files(source)]
+        lists = {PurePosixPath(name).name: name for name in names if name.endswith(".txt")}
+        classes = [line[0] for line in lines(lists[self.marker])]
+        label_of = {name: label for label, name in enumerate(classes)}
+        annotations = lines(lists["val_annotations.txt"]) if "val_annotations.txt" in lists else []
+        annotated = {line[0].lower(): line[1] for line in annotations}
+
+        top = lists[self.marker].removesuffix(self.marker)
+        splits: dict[str, list[tuple[str, int]]] = {"train": [], "val": []}
+        for name in sorted(filter(is_image, names), key=file_order):
+            *folders, file = name.removeprefix(top).split("/")
+            if folders and folders[0] in splits:
+                wnid = next((part for part in folders if part in label_of), None)
+                splits[folders[0]].append((name, label_of[wnid or annotated[file.lower()]]))
+
+        files = FileSplits(64, skip_unreadable, open_file)
+        return Decoding(
+            classes,
+            64,
+            most_images=len(splits["train"]) + len(splits["val"]),
+            train=files.images(splits["train"], "Decoding", last=False),
+            test=files.images(splits["val"], "Decoding test", last=True),
+            unreadable=files.unreadable,
+        )
+
+
+load = Benchmark(
+    "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+    "90528d7ca1a48142e341f4ef8d21d0de",
+    TinyImageNetFormat(),
+    classes=200,
+    side=64,
+    images=(100_000, 10_000),
+    mean=[0.4802, 0.4480, 0.3975],
+    std=[0.2770, 0.2691, 0.2821],
+    class_folders_note="Without wnids.txt the classes are in name order, not the paper's.",
+).load

@@ -1,0 +1,1 @@
+"""A finished run's classifier, for use elsewhere."""

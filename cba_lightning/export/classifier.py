@@ -1,0 +1,48 @@
+"""A finished run's classifier, to use outside this framework."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cba_lightning.datasets.decode import square_pixels
+from cba_lightning.export.predictor_file import load_predictor
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.runs.run_folder import PREDICTOR_FILE
+
+
+class TrainedClassifier(nn.Module):
+    """Pixels (B, 3, image_size, image_size), from 0 to 255, to a score for each of `classes`."""
+
+    def __init__(self, network: Classifier, classes: list[str], image_size: int) -> None:
+        super().__init__()
+        self.network = network
+        self.classes = classes
+        self.image_size = image_size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def preprocess(self, images: Iterable[str | PathLike[str] | Image.Image]) -> Tensor:
+        """Files or Pillow images of any size and mode, prepared as the run's own images were."""
+
+        def pixels(image: str | PathLike[str] | Image.Image) -> np.ndarray:
+            if isinstance(image, Image.Image):
+                return square_pixels(image, self.image_size)
+            with Image.open(image) as opened:
+                return square_pixels(opened, self.image_size)
+
+        batch = torch.from_numpy(np.stack([pixels(image) for image in images]))
+        return batch.to(self.network.mean.device)
+
+
+def load_classifier(run_folder: str | PathLike[str]) -> TrainedClassifier:
+    """The run's predictor as it was scored: on the CPU, in eval mode, and without the adaptor."""
+    path = Path(run_folder)
+    file = path if path.suffix == ".safetensors" else path / PREDICTOR_FILE
+    network, classes, side = load_predictor(file)
+    return TrainedClassifier(network.folded(), classes, side).eval()

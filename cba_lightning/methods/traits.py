@@ -1,0 +1,35 @@
+"""What a method needs of a run, so that a mismatch is refused before training."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Declared by a method as its `traits` attribute. The defaults describe ER.
+
+    buffer: how its slots are shared out, where "reservoir" leaves that to the run's policy; None if
+        it has none.
+    head: the kind of head that its loss trains; "unused" if the loss reads only features.
+    tasks: "disjoint" if no image may appear outside its class's task; "joint" to merge all tasks.
+    offline: it needs the list of tasks in advance, or reads a task's data outside the stream.
+    """
+
+    buffer: Literal["reservoir", "per_class", "per_task"] | None = "reservoir"
+    head: Literal["linear", "cosine", "unused"] = "linear"
+    tasks: Literal["any", "disjoint", "joint"] = "any"
+    offline: bool = False
+
+    @property
+    def strictly_online(self) -> bool:
+        """Quotas are refilled from a task's data, at its end."""
+        return not self.offline and self.buffer in ("reservoir", None)
+
+    @property
+    def against_adaptor(self) -> str | None:
+        """Why the adaptor cannot work with such a method."""
+        if self.head == "unused":
+            return "its loss ignores the head, whose logits the adaptor shifts"
+        if self.buffer != "reservoir":
+            return "the outer step draws from a reservoir buffer, which it lacks"
+        return None

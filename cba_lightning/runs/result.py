@@ -1,0 +1,96 @@
+"""The result file: the record of a finished run."""
+
+import json
+from dataclasses import MISSING, dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from cba_lightning.errors import UserError
+from cba_lightning.evaluation.metrics import METRICS, Matrix
+from cba_lightning.files import write_json
+from cba_lightning.runs.migrations import check_format
+
+FORMAT = 1
+FILE_NAME = "result.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The keys of `result.json`, which docs/results.md describes. Accuracies are percent.
+
+    A field that is added needs a default, which the results stored before it then have.
+    """
+
+    format: int = FORMAT
+    name: str
+    config: dict[str, Any]
+    scored_on: str
+    acc: float
+    fm: float | None
+    bwt: float | None
+    anytime_acc: float | None
+    worst_case_acc: float | None
+    accuracy_matrix: Matrix
+    task_il: dict[str, float | None]
+    task_il_matrix: Matrix
+    anytime: list[dict[str, Any]] | None
+    readouts: dict[str, dict[str, Any]] | None
+    diagnostics: dict[str, Any]
+    curves: list[dict[str, float]]
+    classes: list[str]
+    classes_per_task: list[int]
+    images: dict[str, int]
+    steps: int
+    dropped_images: int
+    unreadable_files: list[str]
+    seconds: dict[str, float]
+    cost: dict[str, float]
+    data_fingerprint: str
+    weights_sha256: str
+    sources: dict[str, str | None]
+    environment: dict[str, str | None]
+
+    @property
+    def task_il_acc(self) -> float | None:
+        return self.task_il["acc"]
+
+    @property
+    def folder(self) -> Path:
+        """Where the run was written, relative to where it was started."""
+        return Path(self.config["out"]).expanduser() / self.name
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, vars(self))
+
+    def summary(self) -> str:
+        figures = ((metric.title, getattr(self, name)) for name, metric in METRICS.items())
+        lines = [
+            "  ".join(f"{title} {value:.2f}" for title, value in figures if value is not None),
+            "Per task: " + " ".join(f"{value:.1f}" for value in self.accuracy_matrix[-1]),
+        ]
+        lines += [
+            f"Readout {name}: ACC {scores['acc']:.2f}"
+            for name, scores in (self.readouts or {}).items()
+        ]
+        if self.scored_on != "test":
+            lines.append("Scored on held-out training images, not on the test set.")
+        return "\n".join(lines)
+
+
+def load_result(path: str | PathLike[str]) -> Result:
+    """Read a result file, given the file or its run folder."""
+    file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    try:
+        content = json.loads(file.read_bytes())
+        check_format(file, content["format"], FORMAT)
+        names = (
+            field.name
+            for field in fields(Result)
+            if field.name in content or (field.default, field.default_factory) == (MISSING, MISSING)
+        )
+        return Result(**{name: content[name] for name in names})
+    except KeyError as error:
+        raise UserError(f"{file} is not a whole result file: it lacks {error}.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{file} cannot be read as a result file: {error}") from error

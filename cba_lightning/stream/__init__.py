@@ -1,0 +1,1 @@
+"""From labelled images to batches: tasks, their order, and augmentation."""

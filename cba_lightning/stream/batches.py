@@ -1,0 +1,117 @@
+"""The whole stream as one iterable with a length and a position, so that it resumes exactly."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.seeds import generator
+from cba_lightning.stream.tasks import Task
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Shuffle the first `slots` buffer slots into a task, and keep `withheld` new images out."""
+
+    slots: int = 0
+    withheld: int = 0
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """A task's training images: those that its stream brings, and those withheld from it."""
+
+    task: Task
+    images: ImageSet
+    withheld: ImageSet
+
+
+@dataclass(frozen=True)
+class StreamBatch:
+    """New images, and buffer slots to be trained on with them. Steps count from 0."""
+
+    data: TaskData
+    images: ImageSet
+    slots: np.ndarray
+    step: int
+    step_in_task: int
+    ends_task: bool
+    images_seen: int
+
+    @property
+    def task(self) -> Task:
+        return self.data.task
+
+    def load(self, buffer: Buffer) -> tuple[Tensor, np.ndarray]:
+        """The images, on the device, and their labels, on the host."""
+        images, labels = self.images.load_pixels(), self.images.labels
+        if not len(self.slots):
+            return images, labels
+        stored = buffer.read(self.slots)["images"]
+        return torch.cat([images, stored]), np.r_[labels, buffer.held_labels()[self.slots]]
+
+
+class Stream:
+    """Each task's images in seeded order. A short last batch is dropped, unless it is the only one.
+
+    Lightning saves the position through `state_dict`, and needs `__len__` not to read ahead.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[tuple[Task, ImageSet, Mix]],
+        batch_size: int,
+        epochs: int,
+        seed: int,
+    ) -> None:
+        self.position = 0
+        self.dropped = 0
+        self.short_tasks: list[Task] = []
+        self._batches: list[StreamBatch] = []
+        seen = 0
+        for task, images, mix in tasks:
+            images = images[generator(seed, "order", task.index).permutation(len(images))]
+            data = TaskData(task, images[mix.withheld :], images[: mix.withheld])
+            groups = [
+                group
+                for epoch in range(epochs)
+                for group in self._one_pass(data, mix, batch_size, epoch, seed)
+            ]
+            if len(groups[0]) < batch_size:
+                self.short_tasks.append(task)
+            for index, items in enumerate(groups):
+                new, slots = data.images[items[items >= 0]], ~items[items < 0]
+                seen += len(new)
+                last = index == len(groups) - 1
+                self._batches.append(StreamBatch(data, new, slots, len(self), index, last, seen))
+
+    def _one_pass(
+        self, data: TaskData, mix: Mix, batch_size: int, epoch: int, seed: int
+    ) -> list[np.ndarray]:
+        """Batches of positions in the task's images, where `~slot` stands for a buffer slot."""
+        items = np.arange(-mix.slots, len(data.images))
+        generator(seed, "pass", data.task.index, epoch).shuffle(items)
+        steps = max(1, len(items) // batch_size)
+        self.dropped += int((items[steps * batch_size :] >= 0).sum())
+        return np.split(items[: steps * batch_size], steps)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, step: int) -> StreamBatch:
+        return self._batches[step]
+
+    def __iter__(self) -> Iterator[StreamBatch]:
+        while self.position < len(self):
+            self.position += 1
+            yield self._batches[self.position - 1]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.position = state["position"]

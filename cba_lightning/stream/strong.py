@@ -1,0 +1,132 @@
+"""SimCLR's augmentation as contrastive replay methods use it, for a whole batch at once.
+
+Each image has its own crop, flip, colour jitter (in its own order) and greying, with torchvision's
+definitions. All are drawn on the host and sent in one copy, so no shape depends on them and nothing
+waits for the device.
+
+B: images; H, W: their height and width.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cba_lightning.hardware import to_device
+
+AREA, LOG_ASPECT = (0.2, 1.0), (np.log(3 / 4), np.log(4 / 3))
+JITTER_CHANCE, FACTOR, HUE_TURN = 0.8, (0.6, 1.4), (-0.1, 0.1)
+GREY_CHANCE = 0.2
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_CROP_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Choices:
+    boxes: np.ndarray  # (B, 4): top, left, height, width
+    mirrored: np.ndarray  # (B,)
+    order: np.ndarray  # (B, 4): the jitter's operations
+    amounts: np.ndarray  # (B, 4): by operation; three factors and a share of a turn
+    grey: np.ndarray  # (B,)
+
+
+@dataclass(frozen=True)
+class Strong:
+    flip: bool
+
+    def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        count, _, height, width = images.shape
+        return transformed(images, self.choose(count, height, width, rng))
+
+    def choose(self, count: int, height: int, width: int, rng: np.random.Generator) -> Choices:
+        amounts = np.c_[rng.uniform(*FACTOR, (count, 3)), rng.uniform(*HUE_TURN, count)]
+        return Choices(
+            _boxes(count, height, width, rng),
+            mirrored=(rng.random(count) < 0.5) & self.flip,
+            order=rng.permuted(np.tile(np.arange(4), (count, 1)), axis=1),
+            amounts=np.where(rng.random((count, 1)) < JITTER_CHANCE, amounts, [1, 1, 1, 0]),
+            grey=rng.random(count) < GREY_CHANCE,
+        )
+
+
+def _boxes(count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """Each image's first attempt that fits, or else the whole image."""
+    area = height * width * rng.uniform(*AREA, (count, _CROP_ATTEMPTS))
+    aspect = np.exp(rng.uniform(*LOG_ASPECT, area.shape))
+    sizes = np.sqrt(np.stack([area / aspect, area * aspect], axis=2)).round().astype(int)
+    sizes = np.concatenate([sizes, np.tile([height, width], (count, 1, 1))], axis=1)
+    fits = ((sizes > 0) & (sizes <= [height, width])).all(axis=2)
+    size = sizes[np.arange(count), fits.argmax(axis=1)]
+    return np.c_[rng.integers([height, width] - size + 1), size]
+
+
+def transformed(images: Tensor, choices: Choices) -> Tensor:
+    """uint8 (B, 3, H, W) to the same."""
+    count, _, height, width = images.shape
+    top, left, tall, wide = choices.boxes.T[:, :, None]
+    columns = _sampled_at(left, wide, width)
+    parts = [
+        _sampled_at(top, tall, height),
+        np.where(choices.mirrored[:, None], columns[:, ::-1], columns),
+        _blend_weights(choices).reshape(count, -1),
+        np.c_[choices.amounts[:, HUE], choices.grey],
+    ]
+    sent = to_device(np.hstack(parts, dtype=np.float32), images.device)
+    ys, xs, blends, rest = sent.split([part.shape[1] for part in parts], dim=1)
+    turn, greyed = rest.T[..., None, None, None]
+    before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
+
+    grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
+    pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
+    return pixels.lerp_(_grey(pixels), greyed).round_().byte()
+
+
+def _sampled_at(start: np.ndarray, length: np.ndarray, side: int) -> np.ndarray:
+    """(B, side): where a bilinear resize of the crop reads, from -1 to 1 over the whole image."""
+    within = np.clip((np.arange(side) + 0.5) * length / side - 0.5, 0, length - 1)
+    return (2 * (start + within) + 1) / side - 1
+
+
+def _blend_weights(choices: Choices) -> np.ndarray:
+    """(B, 6, 3): three turns before the hue's and three after, of which an image uses three.
+
+    Brightness, contrast and saturation each blend the image with something: black, its mean grey,
+    its grey. So one formula serves whichever an image has at that turn. A turn's weights are those
+    of the image, its grey and its mean grey.
+    """
+    count = len(choices.order)
+    images, place = np.nonzero(choices.order != HUE)
+    operation = choices.order[images, place]
+    factor = choices.amounts[images, operation]
+    turn = np.where(place < (choices.order == HUE).argmax(axis=1)[images], place, place + 2)
+    weights = np.tile([1.0, 0.0, 0.0], (count, 6, 1))
+    rest = (1 - factor)[:, None] * (operation[:, None] == [SATURATION, CONTRAST])
+    weights[images, turn] = np.c_[factor, rest]
+    return weights
+
+
+def _blended(pixels: Tensor, turns: Tensor) -> Tensor:
+    for of_image, of_grey, of_mean in turns:
+        grey = _grey(pixels)
+        other = torch.addcmul(of_mean * grey.mean(dim=(2, 3), keepdim=True), of_grey, grey)
+        pixels = torch.addcmul(other, of_image, pixels).clamp_(0, 255)
+    return pixels
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    red, green, blue = pixels.split(1, dim=1)
+    return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _hue_turned(pixels: Tensor, turn: Tensor) -> Tensor:
+    """A turn of the hue keeps each pixel's highest and lowest channel values."""
+    red, green, blue = pixels.split(1, dim=1)
+    highest = pixels.amax(dim=1, keepdim=True)
+    chroma = highest - pixels.amin(dim=1, keepdim=True)
+    if_not_red = torch.where(highest == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(highest == red, green - blue, if_not_red) / chroma.clamp(min=1e-6)
+    away = (sixths + 6 * turn + torch.arange(0, -6, -2, device=pixels.device)[:, None, None]) % 6
+    return highest - chroma * (2 - (away - 3).abs()).clamp_(0, 1)

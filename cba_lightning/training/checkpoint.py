@@ -1,0 +1,140 @@
+"""Checkpoints by time and on a signal, always between two steps."""
+
+import io
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from cba_lightning.errors import UserError
+from cba_lightning.files import atomic_file
+from cba_lightning.runs.migrations import CHECKPOINT_FORMAT, check_format, upgrade_checkpoint
+from cba_lightning.stream.batches import Stream, StreamBatch
+
+log = logging.getLogger(__name__)
+
+# SIGUSR2 is how submitit hears that Slurm's time limit is near. Windows has only the first two.
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own saves are not atomic across file systems, and swallow some errors."""
+
+    def __init__(self, optimizer: dict[str, Any], stream: Stream) -> None:
+        self.optimizer, self.stream = optimizer, stream
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        # In memory first: writing to a file itself, torch hides a full disk behind its own error.
+        content = io.BytesIO()
+        torch.save(
+            {**checkpoint, "format": CHECKPOINT_FORMAT, "run": Path(path).parent.name}, content
+        )
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)  # For a user's ModelCheckpoint.
+            with atomic_file(Path(path)) as file:
+                file.write(content.getbuffer())
+        except OSError as error:
+            raise UserError(
+                f"Could not write {path}: {error.strerror}. "
+                "Any earlier checkpoint is intact; make room and run the same command."
+            ) from error
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        try:
+            checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            found, run = checkpoint["format"], checkpoint["run"]
+        except Exception as error:  # A damaged file can raise nearly anything.
+            raise UserError(
+                f"{path} is damaged, or holds more than tensors and plain values "
+                f"({type(error).__name__}). Delete it to start the run afresh."
+            ) from error
+        check_format(path, found, CHECKPOINT_FORMAT)
+        if run != Path(path).parent.name:
+            raise UserError(f"{path} belongs to another run, {run}. Move it there, or delete it.")
+        upgrade_checkpoint(checkpoint, self.optimizer, self.stream)
+        return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class Checkpointer(Checkpoint):
+    """Lightning calls it after the other callbacks, so it saves what they made of the step."""
+
+    def __init__(self, path: Path, seconds: float, sources: dict[str, str | None]) -> None:
+        self.path, self.seconds, self.sources = path, seconds, sources
+        self._saved_at = time.monotonic()
+        self._signal: int | None = None
+        self._earlier_handlers: dict[int, Any] = {}
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Hold a signal until the step is over and saved, or the run is; then act on it."""
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        self._install_handlers()
+        try:
+            yield
+        finally:
+            for number, handler in self._earlier_handlers.items():
+                signal.signal(number, handler)
+        self._stop_if_signalled()
+
+    def _install_handlers(self) -> None:
+        for number in self._earlier_handlers:
+            signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise SystemExit(128 + number)  # A second Ctrl-C does not wait.
+        self._signal = number
+
+    def _stop_if_signalled(self) -> None:
+        if self._signal is None:
+            return
+        handler = self._earlier_handlers[self._signal]
+        if self._signal not in (signal.SIGINT, signal.SIGTERM) and callable(handler):
+            handler(self._signal, None)  # submitit's, which requeues the job.
+        raise SystemExit(128 + self._signal)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # Lightning has just added a SIGTERM handler that would exit with status 0.
+        self._install_handlers()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: StreamBatch, index: int
+    ) -> None:
+        if batch.step + 1 == trainer.num_training_batches or trainer.should_stop:
+            return  # The run's end is moments away.
+        # Read once: a signal that comes after this decision must wait for the next step's save.
+        signalled = self._signal is not None
+        if signalled or time.monotonic() - self._saved_at >= self.seconds:
+            trainer.save_checkpoint(self.path, weights_only=False)
+            self._saved_at = time.monotonic()
+        if signalled:
+            log.warning("Stopped after step %d. The same command resumes the run.", batch.step + 1)
+            self._stop_if_signalled()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sources": self.sources}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        log.info("Resuming from %s", self.path)
+        if state_dict["sources"] != self.sources:
+            log.warning("The code has changed since the checkpoint. Delete it to start afresh.")

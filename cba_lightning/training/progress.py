@@ -1,0 +1,80 @@
+"""The progress bar, and the clock that runs on across interruptions."""
+
+import sys
+import time
+from statistics import fmean
+from typing import Any
+
+from lightning import Callback, Trainer
+from tqdm import tqdm
+
+from cba_lightning.evaluation.evaluator import OWN
+from cba_lightning.stream.batches import StreamBatch
+from cba_lightning.training.assemble import Assembly
+
+
+class Progress(Callback):
+    """One bar over the whole stream, and a line for each finished task."""
+
+    def __init__(self, parts: Assembly, bar: bool) -> None:
+        self.stream, self.evaluator, self.bar = parts.stream, parts.evaluator, bar
+        self.tasks = len(parts.curriculum.phases)
+        self._bar: tqdm[Any] | None = None
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._bar = tqdm(
+            total=len(self.stream),
+            initial=self.stream.position,
+            disable=not self.bar,
+            unit="step",
+            leave=False,
+            dynamic_ncols=True,
+            smoothing=0.02,
+            # A log file gets a line now and then, not ten a second.
+            mininterval=0.1 if sys.stderr.isatty() else 60,
+            maxinterval=60,
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: StreamBatch, index: int
+    ) -> None:
+        assert self._bar is not None
+        task = f"Task {batch.task.index + 1}/{self.tasks}"
+        self._bar.set_description(task, refresh=False)
+        if (points := module.history.rows) and "loss/total" in points[-1]:
+            self._bar.set_postfix_str(f"loss {points[-1]['loss/total']:.3f}", refresh=False)
+        self._bar.update()
+        if batch.ends_task:
+            matrices = self.evaluator.matrices
+            rows = matrices.get(self.evaluator.predict)
+            accuracy = fmean((rows or matrices[OWN])[-1])
+            caveat = "" if rows else ", without the readout"
+            self._bar.write(f"{task}: {accuracy:.2f}% on the classes so far{caveat}", sys.stderr)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+
+class Stopwatch(Callback):
+    """Seconds in the training loop and in the whole run, summed over the run's attempts."""
+
+    def __init__(self, started: float) -> None:
+        self._started = {"total": started}
+        self._earlier = {"total": 0.0, "loop": 0.0}
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._started["loop"] = time.perf_counter()
+
+    def seconds(self) -> dict[str, float]:
+        now = time.perf_counter()
+        return {name: self._earlier[name] + now - start for name, start in self._started.items()}
+
+    def state_dict(self) -> dict[str, float]:
+        return self.seconds()
+
+    def load_state_dict(self, state_dict: dict[str, float]) -> None:
+        self._earlier = state_dict

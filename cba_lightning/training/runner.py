@@ -1,0 +1,161 @@
+"""One run: settings, objects, `Trainer.fit`, result."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger, WandbLogger
+from omegaconf import DictConfig
+
+from cba_lightning import hardware
+from cba_lightning.config.checks import check
+from cba_lightning.datasets.catalog import open_dataset
+from cba_lightning.errors import UserError
+from cba_lightning.export.predictor_file import save_predictor
+from cba_lightning.runs.result import Result, load_result
+from cba_lightning.runs.run_folder import PREDICTOR_FILE
+from cba_lightning.seeds import restored_globals
+from cba_lightning.training.assemble import Assembly, assemble
+from cba_lightning.training.checkpoint import AtomicCheckpointIO, Checkpointer
+from cba_lightning.training.module import StreamModule
+from cba_lightning.training.plan import Plan, plan_run
+from cba_lightning.training.progress import Progress, Stopwatch
+from cba_lightning.training.record import record
+from cba_lightning.training.scoring import Publishing, Scoring
+from cba_lightning.training.trainer import (
+    build_callbacks,
+    build_loggers,
+    build_trainer,
+    quiet_lightning,
+)
+from cba_lightning.training.wandb_run import log_result, wandb_run
+
+log = logging.getLogger(__name__)
+
+
+def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Result | None:
+    """Train the run that `config` describes, resume it, or return its result if it is finished.
+
+    A run that a Trainer flag or a callback ends before its stream does has no result.
+    """
+    stopwatch = Stopwatch(started=time.perf_counter())
+    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in given:
+        if not isinstance(callback, Callback):
+            raise UserError(f"callbacks takes instances of lightning.Callback, not {callback!r}.")
+    checked = check(config)
+    device = hardware.choose_device(checked.device)
+    plan = plan_run(checked, open_dataset(checked.data), given)
+    if result := _finished_result(plan):
+        return result
+
+    with hardware.running_on(device), restored_globals(), quiet_lightning():
+        # Built before the folder is, so that a refused run leaves nothing behind.
+        precision = hardware.choose_precision(checked.precision, device)
+        parts = assemble(plan.config, plan.dataset, device, bf16=precision == "bf16")
+        training = _Training(plan, parts, stopwatch, [*build_callbacks(checked), *given])
+        with plan.folder.locked():
+            if result := _finished_result(plan):  # Another process may have got there meanwhile.
+                return result
+            log.info("%s on %s, %s", plan.folder.path, hardware.device_name(device), precision)
+            _announce(plan, parts)
+            return training.fit()
+
+
+def _finished_result(plan: Plan) -> Result | None:
+    if plan.config.rerun or not plan.folder.finished:
+        return None
+    result = load_result(plan.folder.path)
+    log.info("%s is already finished. rerun=true repeats it.", plan.folder.path)
+    if result.sources != plan.sources:
+        log.warning("The code has changed since this result was made.")
+    return result
+
+
+def _announce(plan: Plan, parts: Assembly) -> None:
+    data, stream = parts.curriculum, parts.stream
+    shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
+    log.info("%d classes in %d tasks: %s", len(data.classes), len(data.tasks), shown)
+    log.info(
+        "%s training and %s %s images; %s steps, with %s images dropped in short last batches",
+        *(f"{len(part):,}" for part in (data.train, data.test)),
+        "validation" if plan.config.data.validation else "test",
+        *(f"{count:,}" for count in (len(stream), stream.dropped)),
+    )
+    for note in plan.dataset.notes:
+        log.info("%s", note)
+    if short := [str(task.index + 1) for task in stream.short_tasks]:
+        log.warning(
+            "Smaller than a batch, so trained as one short batch: task %s", ", ".join(short)
+        )
+
+
+class _Training:
+    """A Trainer that is ready, and has not touched the disk yet."""
+
+    def __init__(
+        self, plan: Plan, parts: Assembly, stopwatch: Stopwatch, users: Sequence[Callback]
+    ) -> None:
+        config, folder = plan.config, plan.folder
+        self.plan, self.parts, self.stopwatch = plan, parts, stopwatch
+        self.checkpointer = Checkpointer(folder.checkpoint, config.checkpoint_seconds, plan.sources)
+        self.loggers: list[Logger] = build_loggers(config, folder.path)
+        other_bar = any(isinstance(callback, ProgressBar) for callback in users)
+        callbacks = [
+            stopwatch,
+            Scoring(parts.evaluator),
+            Publishing(parts.evaluator, users),
+            *users,
+            Progress(parts, bar=config.trainer.enable_progress_bar is not False and not other_bar),
+            self.checkpointer,
+        ]
+        checkpoint_io = AtomicCheckpointIO(config.optimizer, parts.stream)
+        device = parts.curriculum.train.device
+        self.trainer: Trainer = build_trainer(config, device, folder.path, callbacks, checkpoint_io)
+
+    def fit(self) -> Result | None:
+        plan, parts, folder = self.plan, self.parts, self.plan.folder
+        with (
+            self.checkpointer.deferring_signals(),
+            folder.attempt(plan.settings),
+            ExitStack() as stack,
+        ):
+            mirror = self._start_loggers(stack)
+            self.trainer.fit(
+                parts.module,
+                StreamModule(parts.stream),
+                ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None,
+            )
+            if (steps := parts.module.learner.steps) < len(parts.stream):
+                message = "Ended after step %d of %d. A shortened run stores no result."
+                log.warning(message, steps, len(parts.stream))
+                if mirror is not None:
+                    mirror.tags += ("shortened",)
+                return None
+            result = record(plan, parts, self.stopwatch.seconds())
+            assert parts.evaluator.predictor is not None
+            side = parts.curriculum.train.pixels.shape[-1]
+            save_predictor(folder.path / PREDICTOR_FILE, parts.evaluator.predictor, result, side)
+            result.write(folder.path)
+            if mirror is not None:
+                log_result(mirror, result)
+        return result
+
+    def _start_loggers(self, stack: ExitStack) -> Any:
+        """Returns the W&B run, if there is one."""
+        plan, mirror = self.plan, None
+        if plan.config.trainer.fast_dev_run:
+            return None
+        loggers = list(self.loggers)
+        for logger in loggers:
+            logger.log_hyperparams(plan.settings)
+        if plan.config.wandb.mode != "disabled":
+            session = wandb_run(plan.config.wandb, plan.settings, plan.folder, plan.group)
+            mirror = stack.enter_context(session)
+            loggers.append(WandbLogger(experiment=mirror, save_dir=plan.folder.path))
+        self.trainer.loggers = loggers
+        return mirror

@@ -1,0 +1,97 @@
+"""Lightning's Trainer, with a user's flags, callbacks and loggers."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from cba_lightning.config.schema import Config
+from cba_lightning.config.targets import build
+from cba_lightning.errors import UserError
+
+
+def build_callbacks(config: Config) -> list[Callback]:
+    named = config.callbacks.items()
+    return [build(f"callbacks.{name}", options, kind=Callback) for name, options in named]
+
+
+def build_loggers(config: Config, folder: Path) -> list[Logger]:
+    return [
+        build(f"logger.{name}", options, kind=Logger, save_dir=folder)
+        for name, options in config.logger.items()
+    ]
+
+
+def build_trainer(
+    config: Config,
+    device: torch.device,
+    folder: Path,
+    callbacks: Sequence[Callback],
+    checkpoint_io: CheckpointIO,
+) -> Trainer:
+    given = {flag: value for flag, value in asdict(config.trainer).items() if value is not None}
+    flags: dict[str, Any] = {"enable_model_summary": False, **given}
+    # These two say only that such a callback is there. Otherwise Lightning would add its own.
+    flags["enable_progress_bar"] = any(isinstance(one, ProgressBar) for one in callbacks)
+    flags["enable_checkpointing"] = any(isinstance(one, Checkpoint) for one in callbacks)
+    try:
+        return Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            # One epoch over the whole stream: with an epoch per task, resuming loses batches.
+            max_epochs=1,
+            # This tells EarlyStopping and ModelCheckpoint not to wait for that epoch's end.
+            check_val_every_n_epoch=None,
+            val_check_interval=1,
+            callbacks=list(callbacks),
+            # Without LightningEnvironment, Lightning would add its own requeueing under Slurm.
+            plugins=[checkpoint_io, LightningEnvironment()],
+            logger=False,
+            log_every_n_steps=config.log_every,
+            default_root_dir=folder,
+            **instantiate(flags, _convert_="all"),
+        )
+    except (MisconfigurationException, InstantiationException, TypeError, ValueError) as error:
+        typed = "".join(f" trainer.{flag}={value}" for flag, value in given.items())
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"Lightning refuses{typed or ' the callbacks'}: {reason}") from error
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Silence advice that does not apply: it concerns choices made here on purpose."""
+    # Not the profiler's or the callbacks' loggers, which say what a user asked for.
+    names = ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "pytorch.accelerators")
+    loggers = [logging.getLogger(f"lightning.{name}") for name in names]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in (
+            "You have overridden `transfer_batch_to_device`",
+            r"Found \d+ module\(s\) in eval mode",
+            "GPU available but not used",
+            "The `srun` command is available",
+            r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+            r"The number of training batches \(\d+\) is smaller than the logging interval",
+            r"Detected call of `lr_scheduler.step\(\)` before",  # After a step with no update.
+        ):
+            warnings.filterwarnings("ignore", message)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

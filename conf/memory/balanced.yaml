@@ -1,0 +1,2 @@
+# Class-balancing reservoir sampling
+_target_: cba_lightning.memory.policies.Balanced

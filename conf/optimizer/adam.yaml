@@ -1,0 +1,1 @@
+defaults: [/schema/Adam@_here_, _self_]

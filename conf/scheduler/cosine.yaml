@@ -1,0 +1,1 @@
+defaults: [/schema/Cosine@_here_, _self_]

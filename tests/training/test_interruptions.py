@@ -1,0 +1,124 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from cba_lightning import UserError, compose, load_result, run
+from cba_lightning.training import provenance
+from tests.support import PLUGINS, command, finish, outcome, signal_after, start, train, wait_for
+
+
+@pytest.fixture
+def stopping(monkeypatch):
+    """The steps after which Ctrl-C comes: every one, until the list is cleared."""
+    steps = list(range(15))
+    signal_after(monkeypatch, steps, signal.SIGINT)
+    return steps
+
+
+@pytest.fixture
+def checkpoint(tiny, stopping):
+    with pytest.raises(SystemExit, match="130"):
+        train(*tiny)
+    stopping.clear()
+    (path,) = Path("runs").glob("*/checkpoint.pt")
+    return path
+
+
+def test_stopped_after_every_step_in_turn_with_dropout(tiny, stopping):
+    own = [s for s in tiny if not s.startswith("backbone")] + ["backbone=custom"]
+    config = compose(
+        *own, "backbone._target_=probes.PlainNet", "method=der_cba", config_dir=PLUGINS
+    )
+    for _ in range(15):  # The last one finishes the run, and still reports the signal.
+        with pytest.raises(SystemExit, match="130"):
+            run(config)
+    stopping.clear()
+    (broken,) = map(load_result, Path("runs").iterdir())
+    config.out = "unbroken"
+    assert outcome(broken) == outcome(run(config))
+
+
+def test_a_stopped_run_says_so_and_warns_if_the_code_changed(tiny, checkpoint, monkeypatch, caplog):
+    assert json.loads(checkpoint.with_name("status.json").read_text())["state"] == "stopped"
+    monkeypatch.setattr(provenance, "_package_digest", lambda: "other")
+    assert train(*tiny).steps == 15
+    assert "The code has changed since the checkpoint" in caplog.text
+    assert not checkpoint.exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_an_error_and_spares_the_earlier_checkpoint(tiny, checkpoint):
+    before = checkpoint.read_bytes()
+    checkpoint.with_name("checkpoint.pt.partial").symlink_to("/dev/full")
+    with pytest.raises(UserError, match="No space left on device"):
+        train(*tiny, "checkpoint_seconds=0")
+    assert checkpoint.read_bytes() == before
+    assert outcome(train(*tiny)) == outcome(train(*tiny, "out=unbroken"))
+
+
+def test_an_unwritable_out_is_refused(tiny):
+    Path("file").touch()
+    with pytest.raises(UserError, match="out=file/runs cannot be written"):
+        train(*tiny, "out=file/runs")
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_a_checkpoint_from_elsewhere_runs_no_code(tiny, checkpoint):
+    torch.save({**torch.load(checkpoint), "extra": MakesAFolder()}, checkpoint)
+    with pytest.raises(UserError, match="holds more than tensors"):
+        train(*tiny)
+    assert not Path("ran").exists()
+
+
+def test_another_runs_checkpoint_is_refused(tiny, checkpoint):
+    other = train(*tiny, "seed=1")
+    checkpoint.rename(other.folder / checkpoint.name)
+    with pytest.raises(UserError, match="belongs to another run"):
+        train(*tiny, "seed=1", "rerun=true")
+
+
+def held_at(moment, step, *arguments, **options):
+    """Start the command, and return once it waits at that moment. Delete the marker to go on."""
+    env = {moment: str(step), "PROBE_MARKER": str(Path.cwd() / "held")}
+    process = start(*arguments, env=env, **options)
+    marker = Path(f"held-{process.pid}")
+    wait_for(marker.exists, process)
+    return process, marker
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_real_signals_mid_task_on_a_last_step_and_during_a_save(tiny, number):
+    settings = (*tiny, "method=probed", "cba.enabled=true")
+    arguments = ("--config-dir", PLUGINS, *settings)
+    for moment, step in [("PROBE_STEP", 2), ("PROBE_STEP", 9), ("PROBE_SAVE", 12)]:
+        by_time = number == signal.SIGKILL or moment == "PROBE_SAVE"
+        process, marker = held_at(moment, step, *arguments, *["checkpoint_seconds=0"] * by_time)
+        process.send_signal(number)
+        marker.unlink()
+        done = finish(process)
+        assert done.returncode == (-number if number == signal.SIGKILL else 128 + number)
+        assert "Traceback" not in done.stderr
+        assert ("Resuming" in done.stderr) == (step > 2)
+    assert "Resuming" in command(*arguments).stderr
+    (broken,) = map(load_result, Path("runs").iterdir())
+    assert outcome(broken) == outcome(train(*settings, "out=unbroken", config_dir=PLUGINS))
+
+
+@pytest.mark.slow
+def test_the_same_run_started_twice_is_refused(tiny):
+    arguments = ("--config-dir", PLUGINS, *tiny, "method=probed")
+    process, marker = held_at("PROBE_STEP", 3, *arguments)
+    try:
+        assert "is being trained by another process" in command(*arguments, status=1).stderr
+    finally:
+        marker.unlink()
+    assert finish(process).returncode == 0
