@@ -4,7 +4,7 @@ WORKERS ?= 2
 RUNS ?= ../cba-lightning-runs
 GRIDS ?= ablation,confirmation,best_seeds,reproduction
 
-.PHONY: help demo test test-slow test-slurm bench gpu results lint format
+.PHONY: help demo test test-slow test-oldest test-slurm bench gpu results declare lint format
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -31,6 +31,12 @@ test: .venv/installed-dev ## Run the quick tests
 test-slow: .venv/installed-dev ## Run the tests with real processes, wheels and datasets
 	$(BIN)/python -m pytest -n $(WORKERS) -m slow
 
+test-oldest: ## Run the quick tests on the lowest versions that pyproject.toml allows
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install --constraint .venv-oldest/lowest.txt --editable '.[dev]'
+	.venv-oldest/bin/python -m pytest -n $(WORKERS) -m 'not slow and not slurm'
+
 test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, slurm-wlm and munge)
 	@# getaddrinfo resolves nothing for Slurm while 127.0.0.1 is the only address.
 	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
@@ -53,6 +59,9 @@ results: .venv/installed ## Train what experiments/results lacks, and renew the 
 	PYTHONPATH="$(RUNS)/code" $(BIN)/python -P -m cba_lightning -m --config-dir experiments/grids \
 		experiment=$(GRIDS) wandb.mode=disabled out="$(RUNS)/results" $(SETTINGS)
 	$(BIN)/python -m experiments.publish "$(RUNS)/results"
+
+declare: .venv/installed ## After editing code that trains or scores; CHANGED=methods.bic if results move
+	$(BIN)/python -m experiments.declare $(CHANGED)
 
 lint: .venv/installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

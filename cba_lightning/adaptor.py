@@ -70,8 +70,9 @@ class Adaptor(nn.Module, ABC):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
-        if "optimizer" in vars(self):  # Loading puts its state where the weights now are.
-            self.set_extra_state(self.get_extra_state())
+        if earlier := vars(self).pop("optimizer", None):
+            # Loading puts the state where the weights now are.
+            self.set_extra_state(earlier.state_dict())
         return self
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
@@ -11,6 +11,14 @@ class UserError(Exception):
 
 class NotDownloadedError(UserError):
     """The data would have to be downloaded, which the caller ruled out."""
+
+
+class DamagedCheckpointError(UserError):
+    """Nothing can be resumed from the file."""
+
+
+class UnreadableImagesError(UserError):
+    """Its one argument lists the files, each with the reason."""
 
 
 class DivergedError(UserError):
@@ -27,6 +35,11 @@ class DivergedError(UserError):
         )
 
 
+def first_few(items: Sequence[str], shown: int = 5) -> str:
+    more = len(items) - shown
+    return "; ".join(items[:shown]) + (f"; and {more:,} more" if more > 0 else "")
+
+
 def suggest(given: str, options: Iterable[str]) -> str:
     """Point to the option that `given` was probably meant to be, or else list the options."""
 
@@ -38,3 +51,11 @@ def suggest(given: str, options: Iterable[str]) -> str:
         return f"Did you mean {by_letters[close[0]]}?"
     names = list(by_letters.values())
     return f"Choose from {', '.join(names[:25])}{', ...' if len(names) > 25 else '.'}"
+
+
+def check_line_ending(words: Iterable[str]) -> None:
+    for word in (word for word in words if word.endswith("\r")):
+        raise UserError(
+            f"{word!r} ends in a carriage return: the script has Windows line endings (CRLF). "
+            "Save it with LF, or run dos2unix on it."
+        )

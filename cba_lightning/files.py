@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+# Lists what a report wrote, so that nothing else is replaced, and none of it is taken for data.
+REPORT_MANIFEST = ".written"
+
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:

@@ -78,6 +78,12 @@ def running_on(device: torch.device) -> Iterator[None]:
                 torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch's allocator and oneDNN raise a plain RuntimeError."""
+    said = any(words in str(error) for words in ("can't allocate memory", "std::bad_alloc"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def peak_memory_mb(device: torch.device) -> float:
     """Peak tensor memory on a GPU; peak resident memory of the process on a CPU."""
     if device.type == "cuda":

@@ -1,19 +1,22 @@
 """Classify images with a finished run, and write CSV: file, class, confidence."""
 
 import argparse
+import contextlib
 import csv
 import io
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from cba_lightning.cli.console import refusals_exit
+from cba_lightning.cli.console import refusals_exit, refuse_windows_line_ending
 from cba_lightning.cli.imports import import_heavy
 from cba_lightning.cli.spreadsheet import as_text
-from cba_lightning.datasets.scan import scan
-from cba_lightning.errors import UserError
+from cba_lightning.datasets.scan import is_image, scan
+from cba_lightning.errors import UserError, first_few
 
 _BATCH = 100
+_HEADER = ("file", "class", "confidence")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -21,13 +24,25 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("run", type=Path, help="a finished run's folder")
     parser.add_argument("images", type=Path, nargs="+", help="image files, or folders of them")
     parser.add_argument("-o", "--output", type=Path, help="a file to write in place of stdout")
+    parser.add_argument(
+        "--trust",
+        action="extend",
+        type=lambda names: names.split(","),
+        default=[],
+        metavar="CLASSES",
+        help="your own classes that the run's file may build, such as my_nets.Net",
+    )
+    refuse_windows_line_ending(sys.argv[1:] if argv is None else argv)
     arguments = parser.parse_args(argv)
     with refusals_exit():
+        _check_output(arguments.output)
         files = [file for path in arguments.images for file in _image_files(path)]
         unreadable: list[str] = []
         table = io.StringIO()
-        rows = _predict(arguments.run, files, unreadable)
-        csv.writer(table, lineterminator="\n").writerows([("file", "class", "confidence"), *rows])
+        rows = list(_predict(arguments.run, arguments.trust, files, unreadable))
+        if not rows:
+            raise UserError(f"No image could be read: {first_few(unreadable)}.")
+        csv.writer(table, lineterminator="\n").writerows([_HEADER, *rows])
         if arguments.output is None:
             print(table.getvalue(), end="")
         else:
@@ -36,7 +51,21 @@ def main(argv: list[str] | None = None) -> None:
             except OSError as error:
                 raise UserError(f"--output {arguments.output}: {error.strerror}.") from error
         if unreadable:
-            raise UserError(f"No row for {'; '.join(unreadable)}.")
+            raise UserError(f"No row for {first_few(unreadable)}.")
+
+
+def _check_output(path: Path | None) -> None:
+    """A shell pattern after -o makes its first image the output."""
+    if path is None:
+        return
+    holds_more = (
+        path.is_file() and path.stat().st_size and path.suffix.lower() not in (".csv", ".txt")
+    )
+    if holds_more:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            holds_more = not file.read(100).startswith(",".join(_HEADER).encode())
+    if is_image(path.name) or holds_more:
+        raise UserError(f"--output {path} is not a table of predictions. Name a .csv file.")
 
 
 def _image_files(path: Path) -> list[str]:
@@ -49,7 +78,9 @@ def _image_files(path: Path) -> list[str]:
     return files
 
 
-def _predict(run: Path, files: list[str], unreadable: list[str]) -> Iterator[tuple[str, str, str]]:
+def _predict(
+    run: Path, trust: list[str], files: list[str], unreadable: list[str]
+) -> Iterator[tuple[str, str, str]]:
     load_classifier = import_heavy("export.classifier").load_classifier
     import numpy as np
     import torch
@@ -58,7 +89,7 @@ def _predict(run: Path, files: list[str], unreadable: list[str]) -> Iterator[tup
     from cba_lightning.hardware import choose_device
 
     device = choose_device("auto")
-    classifier = load_classifier(run).to(device).requires_grad_(False)
+    classifier = load_classifier(run, trust).to(device).requires_grad_(False)
     decoded = zip(
         files, decode_files(files, classifier.image_size, title="Predicting"), strict=True
     )

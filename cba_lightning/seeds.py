@@ -32,7 +32,7 @@ def seed_globals(seed: int, purpose: str, *position: int) -> None:
 def restored_globals() -> Iterator[None]:
     """Leave the process-wide generators as they were."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus):
             yield

@@ -65,17 +65,18 @@ def build_workspace(entity: str, project: str) -> Any:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m cba_lightning.workspace", description=__doc__)
     parser.add_argument("entity", help="your W&B user or team")
-    parser.add_argument("--project", default=WandB.project)
+    parser.add_argument("--project", default=WandB().project_in_effect)
     arguments = parser.parse_args(argv)
 
     import wandb
+    from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
     with refusals_exit():
         try:
             if not wandb.login(prompt=False, verify=False):
                 raise UserError("W&B has no key. Run `wandb login` first.")
             print(build_workspace(arguments.entity, arguments.project).save().url)
-        except wandb.Error as error:
+        except (wandb.Error, WandbApiFailedError) as error:
             raise UserError(f"W&B did not save the workspace: {error}") from error
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import Group, arrange, pool
+from cba_lightning.report.versions import outdated
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "experiments/results"
@@ -14,6 +15,8 @@ def load_groups(results: Path) -> list[Group]:
     runs, problems = collect([results])
     for problem in problems:
         raise ValueError(f"{problem.folder} is {problem.state}: {problem.detail}")
+    for index in outdated(runs):
+        raise ValueError(f"{runs[index].folder} is of an older version. Remove it.")
     return arrange(pool(runs), rows=None, columns=None)
 
 

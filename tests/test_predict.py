@@ -1,13 +1,17 @@
 import csv
+import io
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
 from cba_lightning import UserError, load_classifier, predict
-from tests.support import COLOURS, command, train, write_colour_classes
+from tests.support import COLOURS, PLUGINS, ROOT, command, confusion_of, train, write_colour_classes
 
 
 @pytest.fixture
@@ -63,3 +67,78 @@ def test_a_folder_without_a_whole_predictor_is_refused(result):
     file.write_bytes(file.read_bytes()[:-10])
     with pytest.raises(UserError, match="is not a predictor"):
         load_classifier(result.folder)
+
+
+def test_an_output_that_is_no_table_is_refused_and_kept(result, colours):
+    shutil.copytree(colours / "test/red", "new")
+    for output in ("new/0.png", result.folder / "result.json"):
+        before = Path(output).read_bytes()
+        with pytest.raises(SystemExit, match="is not a table of predictions"):
+            predict.main([str(result.folder), "-o", str(output), "new/1.png"])
+        assert Path(output).read_bytes() == before
+
+
+def test_the_earlier_table_stays_when_every_image_fails(result):
+    Path("out.csv").write_text("earlier")
+    Path("broken.jpg").touch()
+    with pytest.raises(SystemExit, match=r"No image could be read: broken\.jpg \(empty\)"):
+        predict.main([str(result.folder), "broken.jpg", "-o", "out.csv"])
+    assert Path("out.csv").read_text() == "earlier"
+
+
+def test_preprocess_leaves_the_callers_jpeg_alone_and_has_trainings_limit(result, monkeypatch):
+    Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 50).convert("RGB").save("large.jpg")
+    classifier = load_classifier(result.folder)
+    expected = classifier.preprocess(["large.jpg"])
+    with (
+        Image.open("large.jpg") as file,
+        Image.open(io.BytesIO(Path("large.jpg").read_bytes())) as memory,
+    ):
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)  # For Pillow's 179 million.
+        pixels = classifier.preprocess([file, "large.jpg", memory])
+        assert file.size == memory.size == (400, 300)
+    assert torch.equal(pixels[:2], expected.expand(2, -1, -1, -1))
+
+
+def rewrite(file, **changes):
+    with safetensors.safe_open(file, "pt") as opened:
+        description = json.loads(opened.metadata()["cba_lightning"])
+    for key, value in changes.items():
+        description[key] = (description[key] or {}) | value
+    tensors = {name: one.clone() for name, one in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(tensors, file, {"cba_lightning": json.dumps(description)})
+
+
+MKDIR = {"_target_": "os.mkdir", "_args_": ["ran"]}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"backbone": {"width": MKDIR}},
+        {"backbone": {"_args_": [[{"deep": MKDIR}]]}},
+        {"backbone": MKDIR},
+        {"backbone": {"width": "${oc.env:HOME}"}},
+        {"method": {"name": "x", **MKDIR}},
+        {"method": {"name": "x", **MKDIR, "_target_": "cba_lightning.files.os.mkdir"}},
+        {"method": {"name": "x", "_target_": "cba_lightning.methods.base.replace"}},
+        {"method": {"name": "x", "_target_": "cba_lightning.methods.bic.BiC", "held_out": MKDIR}},
+    ],
+)
+def test_a_predictor_runs_no_code_that_the_caller_did_not_name(changes):
+    stored = next((ROOT / "tests/formats/1/finished").glob("*/predictor.safetensors"))
+    rewrite(file := shutil.copy(stored, "predictor.safetensors"), **changes)
+    with pytest.raises(UserError, match=r"not built in|only plain values|cannot be imported"):
+        load_classifier(file, trust=["probes.PlainNet"])
+    assert not Path("ran").exists()
+
+
+def test_an_own_class_is_built_once_it_is_trusted(tiny, colours, capsys):
+    own = [setting for setting in tiny if not setting.startswith("backbone")]
+    result = train(*own, "backbone=custom", "backbone._target_=probes.PlainNet", config_dir=PLUGINS)
+    with pytest.raises(UserError, match=r"trust=\['probes.PlainNet'\].* --trust probes.PlainNet"):
+        load_classifier(result.folder)
+    classifier = load_classifier(result.folder, trust=[sys.modules["probes"].PlainNet])
+    assert confusion_of(classifier, colours) == result.diagnostics["confusion_matrix"]
+    predict.main([str(result.folder), "--trust", "probes.PlainNet", str(colours / "test/red")])
+    assert len(capsys.readouterr().out.splitlines()) == 1 + 4

@@ -51,6 +51,20 @@ def test_result_opens_when_either_side_has_a_further_field(stored, monkeypatch):
     assert (load_result(folder).newer, load_result(".").newer) == (None, 1)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"sources": {"package": "of an edited clone", "method": None, "user": None}},
+        {"classes": list("abcdefghij")},
+    ],
+)
+def test_a_run_of_format_1_opens_but_is_not_found_unless_it_records_the_same(change):
+    shutil.copytree(FORMATS / "1/finished", "runs")
+    (file,) = Path("runs").glob("*/result.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    assert train(*SETTINGS).name != load_result(file).name
+
+
 @each("*/finished")
 def test_predictor_gives_the_stored_predictions(stored):
     (folder,) = stored.iterdir()
@@ -70,6 +84,7 @@ def test_checkpoint_resumes_to_the_unbroken_run(stored, caplog, monkeypatch):
     settings = (*SETTINGS, *FURTHER[stored.name])
     resumed, expected = train(*settings), train(*settings, "out=unbroken")
     assert "Resuming" in caplog.text
+    assert train(*settings) == resumed
     if stored.name == "stopped":
         expected = load_result(next(stored.with_name("finished").iterdir()))
     losses = [[row["loss/total"] for row in one.curves] for one in (resumed, expected)]

@@ -3,10 +3,10 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from cba_lightning.errors import UserError
+from cba_lightning.errors import UserError, check_line_ending
 
 
 def show_messages() -> None:
@@ -27,3 +27,8 @@ def refusals_exit() -> Iterator[None]:
         sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def refuse_windows_line_ending(words: Iterable[str]) -> None:
+    with refusals_exit():
+        check_line_ending(words)

@@ -3,26 +3,31 @@
 import json
 import math
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from cba_lightning.cli.console import refusals_exit, show_messages
+from cba_lightning.cli.console import refusals_exit, refuse_windows_line_ending, show_messages
 from cba_lightning.cli.help import help_text
 from cba_lightning.cli.imports import importing_much
 from cba_lightning.cli.sweep import Sweep
 from cba_lightning.cli.workers import run_in_own_process
-from cba_lightning.config.checks import check, check_quickly
-from cba_lightning.config.composition import composed, hydra_session, quote_paths
+from cba_lightning.config.checks import check_quickly, check_with_classes
+from cba_lightning.config.composition import composed, hydra_session
 from cba_lightning.config.own_files import searched_first, use_config_dir
+from cba_lightning.config.quoting import quote_values
 from cba_lightning.config.store import CONF, register_schemas
 from cba_lightning.config.targets import method_defaults
 from cba_lightning.errors import UserError
 
 
 def main() -> None:
+    refuse_windows_line_ending(sys.argv[1:])
     parser = get_args_parser()
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--prepare", action="store_true")
@@ -31,7 +36,7 @@ def main() -> None:
         print(help_text())
         return
     show_messages()
-    overrides = quote_paths(arguments.overrides)
+    overrides = quote_values(arguments.overrides)
     # Hydra's own parser rejects a flag between two overrides.
     sys.argv[1:] = [*overrides, *(word for word in sys.argv[1:] if word not in arguments.overrides)]
     with refusals_exit():
@@ -55,10 +60,10 @@ def main() -> None:
             _hand_to_hydra(folder)  # Another sweeper, such as Optuna's, chooses the jobs.
         else:
             with composed(overrides, folder) as config:
-                if check_quickly(config).grids:
+                if (quick := check_quickly(config)).grids:
                     raise UserError("This experiment is a sweep. Add -m to run it, or --dry-run.")
                 with importing_much():
-                    check(config)
+                    check_with_classes(quick, folder)
             _hand_to_hydra(folder)
 
 
@@ -76,7 +81,9 @@ def _hand_to_hydra(folder: Path | None) -> None:
 
 
 def _run_one(config: DictConfig) -> float:
-    with refusals_exit():
+    # A sweeper, such as Optuna's, can go on after an exception, but not after an exit.
+    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+    with nullcontext() if in_sweep else refusals_exit():
         result = run_in_own_process(config)
     if result is None:
         return math.nan  # A sweeper then counts the trial as failed.

@@ -8,9 +8,12 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
+from typing import Any
+from unittest import mock
 
 from filelock import BaseFileLock, FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
@@ -26,7 +29,17 @@ from cba_lightning.runs.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 SECONDS_TO_SAVE = 60
-SHORTENED = "shortened"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A job's ACC, or why it failed, as text: not every exception can be pickled.
+
+    With neither, the run was shortened.
+    """
+
+    acc: float | None = None
+    failure: str | None = None
 
 
 def run_in_own_process(config: DictConfig) -> Result | None:
@@ -36,8 +49,7 @@ def run_in_own_process(config: DictConfig) -> Result | None:
     return run(config)
 
 
-def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> str | None:
-    """Train one run. Return why it has no result, as text: not every exception can be pickled."""
+def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> Outcome:
     import_heavy("training.runner")
     import torch
 
@@ -49,15 +61,15 @@ def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -
         config.device = f"cuda:{seat % gpus}"
     try:
         if (result := run_in_own_process(config)) is None:
-            return SHORTENED
+            return Outcome()
         log.info("%s\n", result.summary())
     except UserError as error:
         log.error("Error: %s", error)
-        return str(error)
+        return Outcome(failure=str(error))
     except Exception as error:
         log.exception("The job failed.")
-        return f"{type(error).__name__}: {error}"
-    return None
+        return Outcome(failure=f"{type(error).__name__}: {error}")
+    return Outcome(result.acc)
 
 
 def count_workers() -> int:
@@ -103,3 +115,25 @@ def stopping_workers(folders: Sequence[RunFolder]) -> Iterator[None]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def waiting_for_each_job(launcher: str) -> Iterator[None]:
+    """The submitit launcher would raise at the first job that was killed, while others run on."""
+    if "submitit" not in launcher:
+        yield
+        return
+    from submitit import Job
+    from submitit.core.utils import UncompletedJobError
+
+    results = Job.results
+
+    def results_or_failure(job: Any) -> list[Any]:
+        try:
+            return results(job)
+        except UncompletedJobError:
+            failure = f"Job {job.job_id} ended without a result. See {job.paths.stderr}."
+            return [SimpleNamespace(return_value=Outcome(failure=failure))]
+
+    with mock.patch.object(Job, "results", results_or_failure):
+        yield

@@ -4,12 +4,14 @@ import re
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from cba_lightning.config.components import Memory, ResNet
+from cba_lightning.config.own_files import refuse_hidden_modules
 from cba_lightning.config.part_checks import check_classes, check_part
 from cba_lightning.config.schema import PARTS, Config, Eval
 from cba_lightning.config.targets import traits_of
@@ -20,9 +22,14 @@ from cba_lightning.evaluation.readout_names import canonical_readout
 from cba_lightning.settings import check_limits
 
 
-def check(composed: DictConfig) -> Config:
+def check(composed: DictConfig, config_dir: Path | None = None) -> Config:
     """Refuse bad settings, and give each good one a single spelling."""
-    config = check_quickly(composed)
+    return check_with_classes(check_quickly(composed), config_dir)
+
+
+def check_with_classes(config: Config, config_dir: Path | None) -> Config:
+    """What is left after `check_quickly`."""
+    refuse_hidden_modules(config, config_dir)
     _check_method(config)
     check_classes(config)
     return config
@@ -31,16 +38,14 @@ def check(composed: DictConfig) -> Config:
 def check_quickly(composed: DictConfig) -> Config:
     """The checks that import no class, and so no torch."""
     try:
-        _check_fields(composed, prefix="")
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        config = OmegaConf.to_object(composed)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Give it a value.") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    assert isinstance(config, Config)
+    config: Config = _section(Config, values, prefix="")
     for group in PARTS:
-        setattr(config, group, check_part(group, values[group]))
+        setattr(config, group, check_part(group, getattr(config, group)))
     config.buffer = _slots(config.buffer)
     config.stream.class_order = _class_order(config.stream.class_order)
     _check_readouts(config.eval, config.backbone)
@@ -53,22 +58,20 @@ def check_quickly(composed: DictConfig) -> Config:
     return config
 
 
-def _check_fields(node: DictConfig, prefix: str) -> None:
-    """Check ranges, and the keys that a `+` let past the schema."""
-    schema = OmegaConf.get_type(node)
-    if not is_dataclass(schema):
-        return
-    declared = {field.name: field for field in fields(schema)}
-    for name in map(str, node):
-        if way := REFUSED.get(prefix + name):
-            raise UserError(f"{prefix}{name} cannot work here. {way}")
+def _section(schema: Any, values: dict[Any, Any], prefix: str) -> Any:
+    """The dataclass, once ranges are checked, and the keys that a `+` let past the schema."""
+    declared, checked = {field.name: field for field in fields(schema)}, {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if way := REFUSED.get(key):
+            raise UserError(f"{key} cannot work here. {way}")
         if name not in declared:
             known = (prefix + other for other in declared)
-            raise UserError(f"{prefix}{name} is not a setting. {suggest(prefix + name, known)}")
-        if isinstance(node[name], DictConfig):
-            _check_fields(node[name], f"{prefix}{name}.")
-        else:
-            check_limits(prefix + name, node[name], declared[name].metadata)
+            raise UserError(f"{key} is not a setting. {suggest(key, known)}")
+        check_limits(key, value, declared[name].metadata)
+        kind = declared[name].type
+        checked[name] = _section(kind, value, f"{key}.") if is_dataclass(kind) else value
+    return schema(**checked)
 
 
 def _slots(value: Any) -> int:

@@ -11,7 +11,6 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -21,18 +20,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cba_lightning.config.checks import check
 from cba_lightning.config.own_files import searched_first, use_config_dir
+from cba_lightning.config.quoting import quote_values
 from cba_lightning.config.schema import PARTS
 from cba_lightning.config.store import CONF, GROUPS, known_keys, options, register_schemas
 from cba_lightning.config.targets import method_defaults
 from cba_lightning.config.trainer_flags import REFUSED
-from cba_lightning.errors import UserError, suggest
+from cba_lightning.errors import UserError, check_line_ending, suggest
 
 
 def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> DictConfig:
     """The settings that these command-line overrides give, checked."""
+    check_line_ending(overrides)
     folder = None if config_dir is None else use_config_dir(Path(config_dir))
     with composed(overrides, folder) as config:
-        check(config)
+        check(config, folder)
         config.method.update(method_defaults(config.method))
         return config
 
@@ -41,7 +42,7 @@ def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> D
 def composed(overrides: Sequence[str], folder: Path | None) -> Iterator[DictConfig]:
     """Unchecked settings, in a context that explains their faults."""
     with hydra_session(folder), explained(overrides, folder):
-        yield hydra.compose("config", quote_paths(overrides))
+        yield hydra.compose("config", quote_values(overrides))
 
 
 @contextmanager
@@ -65,22 +66,6 @@ def _set_aside(registry: dict[Any, Any], *keys: object) -> Iterator[None]:
         yield
     finally:
         registry.update(kept)
-
-
-def quote_paths(overrides: Sequence[str]) -> list[str]:
-    """Hydra reads accents and brackets only inside quotes, and paths often have them."""
-
-    def quote(override: str) -> str:
-        key, _, value = override.partition("=")
-        is_path = key in ("data.root", "data.cache", "out") and not re.search(r"^['\"]|\$\{", value)
-        needs_quotes = re.search(r"[^\w /\\.,:~+*@%$?|-]", value, re.ASCII)
-        return f"{key}={_quoted(value)}" if is_path and needs_quotes else override
-
-    return [quote(override) for override in overrides]
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
 
 
 @contextmanager

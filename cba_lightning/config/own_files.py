@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -17,7 +18,10 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
+from cba_lightning.config.schema import Config
+from cba_lightning.config.source_files import PACKAGE, is_installed, source_files, spec_of
 from cba_lightning.config.store import CONF
+from cba_lightning.config.targets import parts_in_use
 from cba_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,29 @@ def use_config_dir(folder: Path) -> Path:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     return folder
+
+
+def refuse_hidden_modules(config: Config, folder: Path | None) -> None:
+    """Python imports one module of a name, and that need not be the one in the folder."""
+    if folder is None:
+        return
+    targets = [options["_target_"].replace(":", ".") for _, options in parts_in_use(config)]
+    modules = [target.rpartition(".")[0] for target in targets]
+    own = [module for module in modules if not module.startswith(f"{PACKAGE}.")]
+    imported = [name for file in source_files(own) if not file.built_in for name in file.imports]
+    tops = {name.partition(".")[0] for name in [*own, *imported]}
+    for top in sorted(tops - {"", PACKAGE, "__main__"}):
+        meant, found = PathFinder.find_spec(top, [str(folder)]), spec_of(top)
+        if meant and meant.origin and found and found.origin:
+            is_library = top in sys.stdlib_module_names or is_installed(found)
+            named = any(module.partition(".")[0] == top for module in own)
+            if (named or not is_library) and Path(found.origin).resolve() != Path(
+                meant.origin
+            ).resolve():
+                raise UserError(
+                    f"{found.origin} would run in place of {meant.origin}. Rename one of them, or "
+                    "start from another folder and in a new process."
+                )
 
 
 class OwnFiles(FileConfigSource):

@@ -2,7 +2,8 @@
 
 from dataclasses import fields, is_dataclass, make_dataclass
 from functools import cache
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -92,7 +93,7 @@ def _declared_values(group: str, schema: Any, options: Options) -> Options:
 
 
 def _as_type(key: str, value: Any, kind: Any) -> Any:
-    if type(value) is kind:
+    if type(value) in (get_args(kind) if isinstance(kind, UnionType) else [kind]):
         return value
     try:
         typed = OmegaConf.structured(_holder(kind)(value))

@@ -1,5 +1,6 @@
 """Every setting of a run. `components.py` and the methods declare those of its parts."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
@@ -26,9 +27,9 @@ class Stream:
     class_order: Any = _of_stream(
         "label", "label, seed, a number that seeds it, or a list of names"
     )
-    batch_size: int = setting(32, "new images per step", least=1)
-    epochs: int = setting(1, "passes over each task", least=1)
-    updates: int = setting(1, "updates per stream batch, each with fresh draws", least=1)
+    batch_size: int = _of_stream(32, "new images per step", least=1)
+    epochs: int = _of_stream(1, "passes over each task", least=1)
+    updates: int = _of_stream(1, "updates per stream batch, each with fresh draws", least=1)
 
 
 @dataclass
@@ -61,11 +62,19 @@ class Eval:
 class WandB:
     mode: str = _incidental(
         "auto",
-        "auto is online with a key, else offline",
+        "auto is WANDB_MODE, or else online with a key",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = _incidental("cba-lightning", "the W&B project")
+    project: str | None = _incidental(None, "else WANDB_PROJECT, or cba-lightning")
     entity: str | None = _incidental(None, "the W&B user or team")
+
+    @property
+    def project_in_effect(self) -> str:
+        return self.project or os.environ.get("WANDB_PROJECT") or "cba-lightning"
+
+    @property
+    def mode_in_effect(self) -> str:
+        return (self.mode == "auto" and os.environ.get("WANDB_MODE")) or self.mode
 
 
 def part(

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from cba_lightning.datasets.hold_out import hold_out
 from cba_lightning.datasets.images import Dataset, ImageSet
-from cba_lightning.errors import UserError
+from cba_lightning.errors import UnreadableImagesError, UserError, first_few
 from cba_lightning.files import atomic_file, write_json
 
 # Part of every entry's name. Raise it when a reader's output changes, and entries are rebuilt.
@@ -67,6 +67,13 @@ def cached(cache: Path, name: str, key: object, decode: Callable[[], Decoding]) 
             with FileLock(entry.with_suffix(".lock")):
                 if not index.exists():
                     _write(entry, decode())
+        except UnreadableImagesError as error:
+            (files,), listed = error.args, entry.with_suffix(".unreadable.txt")
+            listed.write_text("\n".join(files) + "\n", "utf-8", "backslashreplace")
+            raise UserError(
+                f"Cannot read {len(files):,} of the images: {first_few(files)}.\n{listed} lists "
+                "them. Replace or remove each, or set data.skip_unreadable=true."
+            ) from None
         except OSError as error:
             raise UserError(f"data.cache={cache} cannot be filled: {error}") from error
     try:

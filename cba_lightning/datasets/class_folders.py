@@ -8,7 +8,7 @@ from cba_lightning.datasets.decode import FileSplits
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.datasets.layout import ClassFolders, Layout
 from cba_lightning.datasets.source import Data
-from cba_lightning.errors import UserError
+from cba_lightning.errors import UserError, first_few
 
 
 def load_class_folders(layout: Layout, data: Data, side: int) -> Dataset:
@@ -37,8 +37,10 @@ def load_class_folders(layout: Layout, data: Data, side: int) -> Dataset:
     if test is None:
         notes.append(f"No test split: {test_share:.0%} of each class is held out.")
     if dataset.unreadable:
-        notes.append(f"Left out as unreadable: {'; '.join(dataset.unreadable)}")
-    return replace(dataset, notes=notes)
+        notes.append(
+            f"Left out as unreadable: {first_few(dataset.unreadable)}. result.json lists them."
+        )
+    return replace(dataset, notes=notes, test_is_held_out=test is None)
 
 
 def _labelled_files(folders: ClassFolders, classes: list[str], split: str) -> list[tuple[str, int]]:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
-from cba_lightning.errors import UserError
+from cba_lightning.errors import UnreadableImagesError
 
 # Half as much again as the largest phone cameras take.
 MAX_PIXELS = 300_000_000
@@ -23,12 +23,16 @@ class TooLargeError(ValueError):
     pass
 
 
-def square_pixels(image: Image.Image, side: int) -> np.ndarray:
-    """(3, side, side): upright, on white, scaled by the shorter side and cropped at the centre."""
+def square_pixels(image: Image.Image, side: int, ours: bool) -> np.ndarray:
+    """(3, side, side): upright, on white, scaled by the shorter side and cropped at the centre.
+
+    An image that is not `ours` is left as it was.
+    """
     if image.width * image.height > MAX_PIXELS:
         raise TooLargeError
-    # A JPEG then decodes at a fraction of its size. Twice the target keeps the resize smooth.
-    image.draft(None, (2 * side, 2 * side))
+    if ours:
+        # A JPEG then decodes at a fraction of its size. Twice the target keeps the resize smooth.
+        image.draft(None, (2 * side, 2 * side))
     image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no agreed range")
@@ -41,14 +45,17 @@ def square_pixels(image: Image.Image, side: int) -> np.ndarray:
 
 
 def decode_files(
-    names: Sequence[str], side: int, opener: Opener = str, title: str = "Decoding"
+    names: Sequence[str], side: int, opener: Opener = str, title: str | None = "Decoding"
 ) -> Iterator[np.ndarray | Exception]:
     """Each file's pixels, in order, or why it has none."""
 
     def decode(name: str) -> np.ndarray | Exception:
         try:
-            with Image.open(opener(name)) as image:
-                return square_pixels(image, side)
+            source = opener(name)
+            if isinstance(source, str) and not os.path.getsize(source):
+                raise ValueError("empty")
+            with Image.open(source) as image:
+                return square_pixels(image, side, ours=True)
         except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
             return error.with_traceback(None)
 
@@ -57,7 +64,14 @@ def decode_files(
     try:
         with (
             ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
-            tqdm(desc=title, total=len(names), unit="image", leave=False, mininterval=1) as bar,
+            tqdm(
+                desc=title,
+                total=len(names),
+                unit="image",
+                leave=False,
+                mininterval=1,
+                disable=not title,
+            ) as bar,
         ):
             for start in range(0, len(names), _WINDOW):
                 for pixels in pool.map(decode, names[start : start + _WINDOW]):
@@ -71,7 +85,7 @@ def describe(error: Exception) -> str:
     if isinstance(error, TooLargeError):
         return f"over the limit of {MAX_PIXELS // 10**6} megapixels"
     if isinstance(error, UnidentifiedImageError):
-        return "empty, or in a format that Pillow does not read"
+        return "not an image, or in a format that Pillow does not read"
     return getattr(error, "strerror", None) or str(error)
 
 
@@ -98,7 +112,4 @@ class FileSplits:
 
     def _refuse_unreadable(self) -> None:
         if self.unreadable and not self.skip_unreadable:
-            raise UserError(
-                f"Cannot read {'; '.join(self.unreadable)}.\n"
-                "Replace or remove each of these, or set data.skip_unreadable=true."
-            )
+            raise UnreadableImagesError(self.unreadable)

@@ -64,3 +64,4 @@ class Dataset:
     fingerprint: str
     notes: list[str]
     unreadable: list[str]
+    test_is_held_out: bool = False  # By `data.test_share`.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cba_lightning.datasets.scan import Tree, is_image, is_leftover, scan
+from cba_lightning.datasets.scan import Tree, is_image, is_leftover, is_own_output, scan
 from cba_lightning.errors import UserError
 
 # In order of preference: a labelled test set is scored before a validation set.
@@ -70,7 +70,8 @@ def _climb(root: Path) -> Path:
 
 
 def _subfolders(path: Path) -> list[Path]:
-    return [folder for folder in path.glob("*/") if not is_leftover(folder.name)]
+    folders = (folder for folder in path.glob("*/") if not is_leftover(folder.name))
+    return [folder for folder in folders if not is_own_output(folder)]
 
 
 def _has_images(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """A folder tree's image files, without what systems and tools leave among them."""
 
+import contextlib
 import os
 import re
 import unicodedata
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from cba_lightning.errors import UserError
+from cba_lightning.files import REPORT_MANIFEST
 
 MAX_FILES = 5_000_000
 
@@ -22,10 +24,33 @@ _LEFTOVER = re.compile(
     r"|lost\+found|PaxHeaders?(\.\d+)?|.*\.lrdata|CaptureOne|AlbumArt(Small|_\{.*)\.jpg",
     re.IGNORECASE | re.DOTALL,
 )
+_RUN_NAME = re.compile(r"\w+-\w+-.*s\d+-[0-9a-f]{10}")
+_MARKS = {"wandb": "*run-*", "decoded": "*-*.lock"}
 
 
 def is_leftover(name: str) -> bool:
     return _LEFTOVER.fullmatch(name) is not None
+
+
+def is_own_output(folder: Path) -> bool:
+    """A report, a run, W&B's files or the cache; or a folder that holds nothing but these."""
+    name = folder.name
+    is_in_report = name in ("figures", "tables") and os.path.exists(folder.parent / REPORT_MANIFEST)
+    if is_in_report or _RUN_NAME.fullmatch(name):
+        return True
+    if name in _MARKS:
+        return any(folder.glob(_MARKS[name]))
+    found = False
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir() and not is_leftover(entry.name):
+                if entry.is_symlink() or not is_own_output(Path(entry)):
+                    return False
+                found = True
+            elif is_image(entry.name):
+                return False
+            found |= entry.name == ".sweeps"
+    return found
 
 
 def is_image(name: str) -> bool:
@@ -86,7 +111,7 @@ def scan(root: Path) -> Tree:
             for entry in entries:
                 if (seen := seen + 1) > MAX_FILES:
                     raise UserError(f"{root} holds over {MAX_FILES:,} files, which is the limit.")
-                if is_leftover(entry.name):
+                if is_leftover(entry.name) or (entry.is_dir() and is_own_output(Path(entry))):
                     tree.skipped.append(entry.name)
                 elif entry.is_dir() and (real := Path(entry).resolve()) not in ancestors:
                     tree.folders.append(visit(Path(entry), ancestors | {real}))

@@ -1,11 +1,14 @@
-"""Counts right and wrong predictions by task, in percent."""
+"""Counts right and wrong predictions by task, in percent. Memory follows the images alone."""
 
 from collections.abc import Sequence
+from fractions import Fraction
+from statistics import mean
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.functional.classification import multiclass_confusion_matrix
+from torchmetrics.utilities import dim_zero_cat
 
 from cba_lightning.stream.tasks import Task
 
@@ -14,8 +17,7 @@ class TaskAccuracy(Metric):
     """Class- and task-incremental accuracy on each task for which it is shown images."""
 
     full_state_update = False
-    confusion: Tensor  # (C, C): true class by predicted class
-    task_il_confusion: Tensor
+    rows: list[Tensor]  # (B, 3): the label, the prediction, and the prediction within its task
     has_nan: Tensor
     task_of: Tensor
 
@@ -24,36 +26,48 @@ class TaskAccuracy(Metric):
         self.tasks = tasks
         task_of = torch.tensor([task.index for task in tasks for _ in task.classes])
         self.register_buffer("task_of", task_of)
-        for name in ("confusion", "task_il_confusion"):
-            counts = torch.zeros(len(task_of), len(task_of), dtype=torch.int64)
-            self.add_state(name, counts, dist_reduce_fx="sum")
+        self.add_state("rows", [], dist_reduce_fx="cat")
         self.add_state("has_nan", torch.tensor(False), dist_reduce_fx="max")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """logits: (B, C); labels: (B,)."""
-        other_task = self.task_of != self.task_of[labels, None]
-        within_task = logits.masked_fill(other_task, -torch.inf)
-        for counts, scores in ((self.confusion, logits), (self.task_il_confusion, within_task)):
-            counts += multiclass_confusion_matrix(
-                scores.argmax(dim=1), labels, len(self.task_of), validate_args=False
-            )
+        within_task = logits.masked_fill(self.task_of != self.task_of[labels, None], -torch.inf)
+        self.rows.append(torch.stack([labels, logits.argmax(1), within_task.argmax(1)], dim=1))
         self.has_nan |= logits.isnan().any()
 
     def compute(self) -> dict[str, list[float]]:
+        """In `class_balanced`, each class of a task weighs the same."""
+        labels, predicted, within_task = self._columns()
+        total, right, right_in_task = (
+            np.bincount(counted, minlength=len(self.task_of))
+            for counted in (labels, labels[predicted == labels], labels[within_task == labels])
+        )
+        shown = [task.new for task in self.tasks if total[task.new].any()]
+
+        def pooled(counts: np.ndarray) -> list[float]:
+            return [100 * int(counts[own].sum()) / int(total[own].sum()) for own in shown]
+
+        def balanced(own: slice) -> float:
+            pairs = zip(right[own].tolist(), total[own].tolist(), strict=True)
+            return float(100 * mean(Fraction(hits, count) for hits, count in pairs if count))
+
         return {
-            "class_il": self._per_task(self.confusion.cpu()),
-            "task_il": self._per_task(self.task_il_confusion.cpu()),
+            "class_il": pooled(right),
+            "task_il": pooled(right_in_task),
+            "class_balanced": list(map(balanced, shown)),
         }
 
-    def _per_task(self, confusion: Tensor) -> list[float]:
-        right, total = confusion.diagonal(), confusion.sum(dim=1)
-        return [
-            100 * int(right[task.new].sum()) / count
-            for task in self.tasks
-            if (count := int(total[task.new].sum()))
-        ]
+    def confusion_cells(self) -> list[list[int]]:
+        """True class, predicted class and count, wherever that is not zero."""
+        pairs, counts = np.unique(self._columns()[:2].T, axis=0, return_counts=True)
+        return np.c_[pairs, counts].tolist()
 
     def old_as_new(self, task: Task) -> float | None:
         """The share of old classes' images that are predicted as a class of `task`."""
-        old = self.confusion[task.old]
-        return 100 * int(old[:, task.new].sum()) / int(old.sum()) if task.index else None
+        labels, predicted, _ = self._columns()
+        old = predicted[labels < task.classes.start]
+        as_new = (old >= task.classes.start) & (old < task.classes.stop)
+        return 100 * int(as_new.sum()) / len(old) if task.index else None
+
+    def _columns(self) -> np.ndarray:
+        return dim_zero_cat(self.rows).cpu().numpy().T

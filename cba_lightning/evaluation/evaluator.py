@@ -87,7 +87,7 @@ class Evaluator:
             self.anytime, self.anytime_defined = [], False
             return
         scores = self._score({OWN: predictor.snapshot()}, self.sample, batch)
-        accuracies = scores[OWN].compute()["class_il"]
+        accuracies = scores[OWN].compute()["class_balanced"]
         self.anytime.append(
             {
                 "images": batch.images_seen,
@@ -109,7 +109,7 @@ class Evaluator:
         main = scores[self.predict]
         self.task_il_matrix.append(main.compute()["task_il"])
         self.old_as_new.append(main.old_as_new(batch.task))
-        self.confusion = main.confusion.tolist()
+        self.confusion = main.confusion_cells()
         self.predictor = predictors[self.predict]
 
     def _score(

@@ -19,7 +19,7 @@ class Scores:
     matrix: Matrix
     task_il_matrix: Matrix
     anytime: list[dict[str, Any]]
-    confusion: list[list[int]]
+    confusion_cells: list[list[int]]  # true class, predicted class, count
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A finished run's classifier, to use outside this framework."""
 
+import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -9,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cba_lightning.datasets.decode import square_pixels
+from cba_lightning.datasets.decode import decode_files, square_pixels
 from cba_lightning.export.predictor_file import load_predictor
+from cba_lightning.export.trust import Trust
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.runs.run_folder import PREDICTOR_FILE
 
@@ -32,17 +34,26 @@ class TrainedClassifier(nn.Module):
 
         def pixels(image: str | PathLike[str] | Image.Image) -> np.ndarray:
             if isinstance(image, Image.Image):
-                return square_pixels(image, self.image_size)
-            with Image.open(image) as opened:
-                return square_pixels(opened, self.image_size)
+                # A JPEG that is still on disk is read from there, at the reduced size of training.
+                unread = image.format == "JPEG" and getattr(image, "tile", None)
+                if not (unread and os.path.isfile(file := getattr(image, "filename", ""))):
+                    return square_pixels(image, self.image_size, ours=False)
+                image = file
+            (decoded,) = decode_files([os.fspath(image)], self.image_size, title=None)
+            if isinstance(decoded, Exception):
+                raise decoded
+            return decoded
 
         batch = torch.from_numpy(np.stack([pixels(image) for image in images]))
         return batch.to(self.network.mean.device)
 
 
-def load_classifier(run_folder: str | PathLike[str]) -> TrainedClassifier:
-    """The run's predictor as it was scored: on the CPU, in eval mode, and without the adaptor."""
+def load_classifier(run_folder: str | PathLike[str], trust: Trust = ()) -> TrainedClassifier:
+    """The run's predictor as it was scored: on the CPU, in eval mode, and without the adaptor.
+
+    trust: the classes that are not built in and that the file may name, or their import paths.
+    """
     path = Path(run_folder)
     file = path if path.suffix == ".safetensors" else path / PREDICTOR_FILE
-    network, classes, side = load_predictor(file)
+    network, classes, side = load_predictor(file, trust)
     return TrainedClassifier(network.folded(), classes, side).eval()

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,9 +11,11 @@ from torch import nn
 from cba_lightning.config.components import Timm
 from cba_lightning.config.targets import build
 from cba_lightning.errors import UserError
+from cba_lightning.export.trust import Trust, check_trust
 from cba_lightning.files import atomic_file
-from cba_lightning.models.backbones import Frozen, feature_size_of
+from cba_lightning.models.backbones import Frozen, drop_caches, feature_size_of
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.timm_backbone import without_files
 from cba_lightning.runs.migrations import check_format
 from cba_lightning.runs.result import Result
 from cba_lightning.stream.tasks import split_classes
@@ -26,7 +29,7 @@ def save_predictor(path: Path, predictor: Classifier, result: Result, side: int)
         "classes": result.classes,
         "tasks": len(result.classes_per_task),
         "side": side,
-        "backbone": result.config["backbone"],
+        "backbone": _self_contained(result.config["backbone"]),
         # Any other kind of head is rebuilt by the method that made it.
         "method": None if type(predictor.head) is nn.Linear else result.config["method"],
         "bf16": predictor.bf16,
@@ -40,7 +43,12 @@ def save_predictor(path: Path, predictor: Classifier, result: Result, side: int)
         file.write(safetensors.torch.save(tensors, {"cba_lightning": json.dumps(description)}))
 
 
-def load_predictor(path: Path) -> tuple[Classifier, list[str], int]:
+def _self_contained(backbone: dict[str, Any]) -> dict[str, Any]:
+    """The file has the weights, so nothing else is read or downloaded."""
+    return without_files(backbone) if backbone["_target_"] == Timm._target_ else backbone
+
+
+def load_predictor(path: Path, trust: Trust) -> tuple[Classifier, list[str], int]:
     """The predictor, its class names, and the side of its images."""
     if not path.is_file():
         raise UserError(f"{path.parent} has no {path.name}. Give the folder of a finished run.")
@@ -52,10 +60,19 @@ def load_predictor(path: Path) -> tuple[Classifier, list[str], int]:
         raise UserError(f"{path} is not a predictor of cba-lightning: {error}") from error
     check_format(path, description["format"], FORMAT)
 
-    classes, side, options = description["classes"], description["side"], description["backbone"]
-    view = description.get("view", ())
-    if options["_target_"] == Timm._target_:
-        options["pretrained"] = False  # The file has the weights, so nothing is downloaded.
+    try:
+        return _rebuilt(path, description, tensors, trust)
+    except (OSError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} cannot be rebuilt: {type(error).__name__}: {error}") from error
+
+
+def _rebuilt(
+    path: Path, description: dict[str, Any], tensors: dict[str, torch.Tensor], trust: Trust
+) -> tuple[Classifier, list[str], int]:
+    classes, side, view = description["classes"], description["side"], description.get("view", ())
+    # Checked as it will be built: a timm folder that an earlier file names adds to the settings.
+    options = _self_contained(description["backbone"])
+    check_trust(path, {"backbone": options, "method": description["method"]}, trust)
     with torch.random.fork_rng(devices=[]):
         backbone = build("backbone", options, kind=nn.Module, image_size=side)
         backbone = Frozen(backbone) if options.get("frozen") else backbone
@@ -73,4 +90,5 @@ def load_predictor(path: Path) -> tuple[Classifier, list[str], int]:
         raise UserError(
             f"{path} does not fit {options['_target_']} as it is now: {error}"
         ) from error
+    drop_caches(predictor)
     return predictor.with_view(view), classes, side

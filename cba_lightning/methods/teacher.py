@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from cba_lightning.models.backbones import drop_caches
 from cba_lightning.models.classifier import Classifier
 
 
@@ -30,8 +31,20 @@ class Teacher(nn.Module):
 
     def copy_from(self, model: Classifier) -> None:
         self.network.load_state_dict(model.state_dict())
+        drop_caches(self.network)
 
     @torch.no_grad()
     def move_towards(self, model: Classifier, weight: float) -> None:
-        """Update a running average of the parameters. BatchNorm's statistics stay its own."""
+        """Update a running average. Only with `batch_statistics` do BatchNorm's stay its own."""
         torch._foreach_lerp_(list(self.network.parameters()), list(model.parameters()), weight)
+        if self.batch_statistics:
+            return
+        for own, followed in zip(self.network.buffers(), model.buffers(), strict=True):
+            # An infinite mask has no average.
+            is_average = own.is_floating_point()
+            own.copy_(
+                torch.where(own == followed, own, own.lerp(followed, weight))
+                if is_average
+                else followed
+            )
+        drop_caches(self.network)

@@ -41,3 +41,11 @@ def feature_size_of(backbone: nn.Module, image_shape: Sequence[int]) -> int:
         given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise UserError(f"{name} must return features of shape (images, size), not {given}.")
     return features.shape[1]
+
+
+def drop_caches(network: nn.Module) -> None:
+    """For after a change of weights: timm keeps attention biases until a layer trains again."""
+    for layer in network.modules():
+        if type(layer).train is not nn.Module.train and not layer.training:
+            layer.train()
+            layer.eval()

@@ -1,33 +1,101 @@
 """Any model of timm, without its classifier."""
 
+import json
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cba_lightning.errors import UserError, suggest
 
+_LOCAL_DIR = "local-dir:"
+
 
 class TimmBackbone(nn.Module):
-    def __init__(self, model: str, pretrained: bool, image_size: int, **options: Any) -> None:
+    """With `input_size`, images are resized to that side first."""
+
+    def __init__(
+        self,
+        model: str,
+        pretrained: bool,
+        image_size: int,
+        input_size: int | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__()
-        try:
-            import timm
-        except ImportError:
-            raise UserError("backbone=timm needs the extra: pip install '.[timm]'.") from None
-        from_hub_or_disk = ":" in model
-        if not from_hub_or_disk and not timm.is_model(model):
-            raise UserError(
-                f"backbone.name={model} is not in timm. {suggest(model, timm.list_models())}"
-            )
+        self.input_size = input_size
         # Transformers are built for one input size; timm resamples their position embeddings.
-        described = None if from_hub_or_disk else timm.get_pretrained_cfg(model)
-        sized = {"img_size": image_size} if described and described.fixed_input_size else {}
+        sized = {"img_size": input_size or image_size} if _has_fixed_size(model) else {}
         arguments: dict[str, Any] = sized | options
-        self.network = timm.create_model(model, pretrained=pretrained, num_classes=0, **arguments)
-        stages: Any = getattr(self.network, "feature_info", [])
+        self.network = _timm().create_model(model, pretrained, num_classes=0, **arguments)
+        stages = getattr(self.network, "feature_info", [])
         self.stage_names = [f"network.{stage['module']}" for stage in stages]
         published = self.network.pretrained_cfg
-        self.normalization = (published["mean"], published["std"]) if pretrained else None  # type: ignore[index]
+        self.normalization = (published["mean"], published["std"]) if pretrained else None
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.input_size is not None:
+            images = F.interpolate(images, self.input_size, mode="bilinear", antialias=True)
         return self.network(images)
+
+
+def size_in_whole_patches(model: str, side: int, patch_size: Any = None) -> int:
+    """The least side from `side` up that leaves no pixel outside the model's patches."""
+    patch = patch_size or _patch_size(model)
+    patch = patch if isinstance(patch, int) else patch[0]
+    return side + -side % patch
+
+
+@cache
+def _patch_size(model: str) -> Any:
+    if not _has_fixed_size(model):
+        return 1
+    try:
+        with torch.device("meta"):  # No weights are made, and no random number is drawn.
+            network = _timm().create_model(model, num_classes=0)
+    except (RuntimeError, NotImplementedError):  # Its constructor reads a tensor.
+        with torch.random.fork_rng(devices=[]):
+            network = _timm().create_model(model, num_classes=0)
+    convolution = getattr(getattr(network, "patch_embed", None), "proj", None)
+    tiles = isinstance(convolution, nn.Conv2d) and convolution.kernel_size == convolution.stride
+    return convolution.stride if convolution and tiles else 1
+
+
+def without_files(options: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the same network, where its weights come from elsewhere."""
+    sources = ("checkpoint_path", "pretrained_cfg_overlay", "cache_dir")
+    options = {key: value for key, value in options.items() if key not in sources}
+    if options["model"].startswith(_LOCAL_DIR):
+        file = Path(options["model"].removeprefix(_LOCAL_DIR), "config.json")
+        described = json.loads(file.read_bytes())
+        model, config = described["architecture"], described.get("pretrained_cfg", described)
+        options = {**described.get("model_args", {}), **options, "model": model}
+        options.pop("num_classes", None)
+        if _has_fixed_size(model):  # It was built for its own size, and not for the images'.
+            options.setdefault("img_size", config["input_size"][-1])
+    return options | {"pretrained": False}
+
+
+def _has_fixed_size(model: str) -> bool:
+    timm = _timm()
+    if ":" in model:  # From the hub or from disk.
+        return False
+    if not timm.is_model(model):
+        raise UserError(
+            f"backbone.name={model} is not in timm. {suggest(model, timm.list_models())}"
+        )
+    try:
+        return bool(getattr(timm.get_pretrained_cfg(model), "fixed_input_size", False))
+    except RuntimeError as error:
+        raise UserError(f"backbone.name={model}: {error}") from error
+
+
+def _timm() -> Any:
+    try:
+        import timm
+    except ImportError:
+        raise UserError("backbone=timm needs the extra: pip install '.[timm]'.") from None
+    return timm

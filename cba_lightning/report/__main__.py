@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from cba_lightning.cli.console import refusals_exit
+from cba_lightning.cli.console import refusals_exit, refuse_windows_line_ending
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.report import formats
 from cba_lightning.report.collect import collect
@@ -12,9 +12,11 @@ from cba_lightning.report.estimates import find_baselines
 from cba_lightning.report.grouping import arrange, pool, select
 from cba_lightning.report.output import write_report
 from cba_lightning.report.tables import METRICS, build_tables
+from cba_lightning.report.versions import labelled, outdated
 
 
 def main(argv: list[str] | None = None) -> None:
+    refuse_windows_line_ending(sys.argv[1:] if argv is None else argv)
     arguments = _parser().parse_args(argv)
     with refusals_exit():
         for metric in set(arguments.metrics).difference(METRICS):
@@ -24,10 +26,21 @@ def main(argv: list[str] | None = None) -> None:
             print(f"{problem.state}: {problem.folder}: {problem.detail}", file=sys.stderr)
         if not runs:
             raise UserError(f"There is no finished run in {', '.join(map(str, arguments.runs))}.")
+        old = outdated(runs)
+        hidden = sorted({runs[index].settings["method"] for index in old})
+        if arguments.all_versions:
+            runs = labelled(runs, old)
+        else:
+            runs = [run for index, run in enumerate(runs) if index not in old]
         if not (runs := select(runs, arguments.where)):
             raise UserError(f"No run has {' and '.join(arguments.where)}.")
         groups = arrange(pool(runs), arguments.rows, arguments.columns)
         tables = build_tables(groups, find_baselines(groups, arguments.baseline), arguments.metrics)
+        if old and not arguments.all_versions:
+            tables[0].notes.append(
+                f"Older versions of the code or of its files are left out: {len(old)} of the runs, "
+                f"of {', '.join(hidden)}. --all-versions shows them."
+            )
         print(formats.to_text(formats.word(tables[0])), flush=True)
         write_report(arguments.out, groups, tables, problems)
         print(f"\nTables, figures and all of it on one page: {arguments.out / 'index.html'}")
@@ -53,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--columns", type=names, help="settings that make the columns (data,stream.blur,buffer)")
     add("--baseline", help="the method that gains are over (each CBA form's own baseline)")
     add("--metrics", type=names, default=["acc", "fm"], help=f"of {', '.join(METRICS)} (acc,fm)")
+    add("--all-versions", action="store_true", help="show runs of code that was edited since, too")
     return parser
 
 

@@ -29,11 +29,14 @@ class Run:
     figures: dict[str, float | None]
     matrix: Matrix
     anytime: np.ndarray  # (points, 2): images seen, accuracy
-    confusion: np.ndarray
+    confusion: np.ndarray  # (cells, 3): true class, predicted class, count
     classes: tuple[str, ...]
     readouts: dict[str, dict[str, float | None]]
     images: tuple[int, int]
-    code: tuple[str | None, ...]
+    code: dict[str, str]
+    finished: str
+    strictly_online: bool
+    precision: str | None
     device: str
 
 
@@ -59,9 +62,11 @@ def collect(roots: Sequence[Path]) -> tuple[list[Run], list[Problem]]:
         except (OSError, KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             problems.append(Problem(folder, "unreadable", f"{type(error).__name__}: {error}"))
         else:
-            first = runs.setdefault((run.seed, *sorted(run.settings.items())), run)
-            if first is not run:
-                problems.append(Problem(folder, "duplicate", f"Counted once, as {first.folder}."))
+            key = run.seed, *sorted(run.settings.items()), *sorted(run.code.items())
+            if (other := runs.setdefault(key, run)) is not run:
+                runs[key], older = (run, other) if run.finished > other.finished else (other, run)
+                detail = f"Counted once, as {runs[key].folder}."
+                problems.append(Problem(older.folder, "duplicate", detail))
     return list(runs.values()), problems
 
 
@@ -104,8 +109,6 @@ def _condense(folder: Path, result: Result) -> Run:
     settings["method"] = method_label(result.config)
     settings["data"] = settings.pop("data.name")
     settings["data.fingerprint"] = result.data_fingerprint[:12]
-    if source := result.sources["method"]:
-        settings["method.source"] = source[:8]
     figures = {
         **{name: getattr(result, name) for name in METRICS},
         "seconds_per_task": result.seconds["train"] / len(result.classes_per_task),
@@ -116,8 +119,8 @@ def _condense(folder: Path, result: Result) -> Run:
     defined = [value for value in figures.values() if value is not None]
     if not all(map(math.isfinite, [result.acc, *defined, *final])):
         raise ValueError("a figure is not a number")
-    confusion = np.array(result.diagnostics["confusion_matrix"], dtype=np.int64)
-    if len(final) != len(result.classes_per_task) or confusion.shape != (len(result.classes),) * 2:
+    confusion = np.array(result.confusion_cells, dtype=np.int64)
+    if len(final) != len(result.classes_per_task) or confusion[:, :2].max() >= len(result.classes):
         raise ValueError("a matrix does not fit the run's classes")
     return Run(
         folder,
@@ -133,6 +136,9 @@ def _condense(folder: Path, result: Result) -> Run:
             for name, scores in (result.readouts or {}).items()
         },
         images=(result.images["train"], result.images["test"]),
-        code=(result.sources["package"], result.sources["user"]),
+        code=dict(result.code),
+        finished=str(result.finished_at or ""),
+        strictly_online=result.strictly_online,
+        precision=result.environment["precision"],
         device=f"{result.environment['device']}, {result.environment['precision']}",
     )

@@ -13,8 +13,9 @@ from cba_lightning.errors import UserError, suggest
 from cba_lightning.report.grouping import Group
 from cba_lightning.runs.identity import changes
 
-# Two groups are compared only if they saw the same stream and were scored on the same images.
 _PROTOCOL = ("data.fingerprint", *(key for key in SETTINGS if changes(key) == "stream"))
+# Whatever is asked for, two groups are compared only if they were scored on the same images.
+_DATA = [key for key in _PROTOCOL if key.startswith("data.")]
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,20 @@ def paired_gain(ours: dict[int, float], baseline: dict[int, float]) -> Estimate 
     return Estimate(gain.mean, gain.deviation, gain.seeds, (gain.mean - half, gain.mean + half))
 
 
+def same_protocol(one: Group, other: Group) -> bool:
+    """Whether they saw the same stream in the same way, and were scored on the same images."""
+    return all(one.settings.get(key) == other.settings.get(key) for key in _PROTOCOL)
+
+
 def find_baselines(groups: Sequence[Group], baseline: str | None) -> dict[Group, list[Group]]:
     """What each group is compared with: the method named, or else itself without CBA.
 
-    Of that method's groups on the same stream, those that differ in the fewest settings are taken.
+    Of that method's groups under the same protocol, those that differ in the fewest settings are
+    taken. A method that was named may, failing those, have another protocol in the same column.
     """
     candidates = defaultdict(list)
     for group in groups:
-        candidates[group.settings["method"], *map(group.settings.get, _PROTOCOL)].append(group)
+        candidates[group.settings["method"], *map(group.settings.get, _DATA)].append(group)
     methods = sorted({group.settings["method"] for group in groups})
     if baseline is not None and baseline not in methods:
         raise UserError(f"--baseline {baseline} has no runs here. {suggest(baseline, methods)}")
@@ -58,11 +65,19 @@ def find_baselines(groups: Sequence[Group], baseline: str | None) -> dict[Group,
     for group in groups:
         settings = group.settings
         wanted = baseline or settings["method.name"]
-        distances = {
-            other: sum(other.settings.get(key, value) != value for key, value in settings.items())
-            for other in candidates.get((wanted, *map(settings.get, _PROTOCOL)), [])
+        others = [
+            other
+            for other in candidates.get((wanted, *map(settings.get, _DATA)), [])
             if wanted != settings["method"]
             and other.settings["buffer"] in (settings["buffer"], "0")
+            # A version is compared with itself without CBA, never with another.
+            if baseline or other.settings.get("version") == settings.get("version")
+        ]
+        alike = [other for other in others if same_protocol(group, other)]
+        asked_for = [other for other in others if baseline and other.column == group.column]
+        distances = {
+            other: sum(other.settings.get(key, value) != value for key, value in settings.items())
+            for other in alike or asked_for
         }
         nearest = min(distances.values(), default=0)
         found[group] = [other for other, distance in distances.items() if distance == nearest]

@@ -29,6 +29,7 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _LINES = ["--", "-", "-.", ":"]
 _MARKERS = "os^Dv<>"
 _MOST_IN_ONE_PANEL = 4
+_MOST_CELLS = 250  # Across a confusion matrix. Beyond that, neighbouring classes share one.
 
 
 @dataclass(frozen=True)
@@ -182,10 +183,13 @@ def _accuracy_matrices(groups: Sequence[Group]) -> Figure:
 def _confusion_matrices(groups: Sequence[Group]) -> Figure:
     tiles = []
     for group in groups:
-        counts = np.sum([run.confusion for run in group.runs], axis=0, dtype=float)
         names = list(group.runs[0].classes)
+        per_cell = math.ceil(len(names) / _MOST_CELLS)
         if len(names) > 12 or len({run.classes for run in group.runs}) > 1:
-            names = [str(n + 1) for n in range(len(names))]
+            names = [str(min(n + per_cell, len(names))) for n in range(0, len(names), per_cell)]
+        true, predicted, count = np.vstack([run.confusion for run in group.runs]).astype(int).T
+        counts = np.zeros((len(names), len(names)))
+        np.add.at(counts, (true // per_cell, predicted // per_cell), count)
         tiles.append((group.name, 100 * counts / counts.sum(axis=1, keepdims=True), names))
     # With many classes each wrong cell is small, and a full scale would hide them all.
     top = 100 if len(tiles[0][1]) <= 20 else 20

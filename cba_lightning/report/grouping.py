@@ -81,10 +81,16 @@ def pool(runs: Iterable[Run]) -> list[Group]:
         return list(merged.values())
 
     groups = merge(Group(run.settings, [run]) for run in runs)
+    # `stream.class_order=3 seed=3` is the order that `stream.class_order=seed` gives.
+    following = defaultdict(list)
     for group in groups:
-        # `stream.class_order=3 seed=3` is the order that `stream.class_order=seed` gives.
-        if all(group.settings["stream.class_order"] == str(run.seed) for run in group.runs):
-            group.settings = group.settings | {"stream.class_order": "seed"}
+        if all(group.settings["stream.class_order"] in ("seed", str(r.seed)) for r in group.runs):
+            following[frozenset((group.settings | {"stream.class_order": "seed"}).items())].append(
+                group
+            )
+    for settings, members in following.items():
+        for group in members if len(members) > 1 else ():  # One alone keeps the label it was given.
+            group.settings = dict(settings)
     groups = merge(groups)
     for group in groups:
         group.runs = sorted({run.seed: run for run in group.runs}.values(), key=lambda r: r.seed)
@@ -157,7 +163,7 @@ def _usual_values(groups: Sequence[Group], keys: Sequence[str]) -> Settings:
     """Values that a note says once, and no label does: the paper's own, or those of most groups."""
     counts = Counter(item for group in groups for item in group.settings.items())
     usual = {key: value for (key, value), n in counts.items() if 3 * n > 2 * len(groups)}
-    usual |= {key: as_setting(value) for key, value in ADDED.items()}
+    usual |= {key: as_setting(value) for key, value in ADDED.items()} | {"version": "newest"}
     return {key: value for key, value in usual.items() if key in keys}
 
 

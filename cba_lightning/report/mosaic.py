@@ -43,7 +43,7 @@ def mosaic(tiles: Sequence[Tile], x_label: str, y_label: str, scale: str, top: f
         axes.text(x + side / 2, y + side + 0.04, title, ha="center", va="bottom")
         if across <= 2 and len(matrix) <= 10:
             for (i, j), value in np.ndenumerate(matrix):
-                if value >= 0.5:
+                if not np.isnan(value):
                     at = (
                         x + (j + 0.5) * side / len(matrix),
                         y + side - (i + 0.5) * side / len(matrix),

@@ -13,15 +13,14 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from cba_lightning.errors import UserError
+from cba_lightning.errors import UserError, first_few
+from cba_lightning.files import REPORT_MANIFEST
 from cba_lightning.report import formats
 from cba_lightning.report.collect import Problem
 from cba_lightning.report.figures import STYLE, plots
 from cba_lightning.report.grouping import Group
 from cba_lightning.report.tables import Table
 
-# What the last report wrote, so that the next removes its leftovers and nothing of the user's.
-_MANIFEST = ".written"
 _SCREEN_PIXELS_PER_INCH = 135
 
 
@@ -29,18 +28,28 @@ def write_report(
     folder: Path, groups: Sequence[Group], tables: Sequence[Table], problems: Sequence[Problem]
 ) -> None:
     try:
-        manifest, written = folder / _MANIFEST, []
+        manifest, contents = folder / REPORT_MANIFEST, dict(_contents(groups, tables, problems))
         earlier = set(manifest.read_text().splitlines()) if manifest.exists() else set()
-        for name, content in _contents(groups, tables, problems):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        others = [
+            name for name in contents if name not in earlier and os.path.lexists(folder / name)
+        ]
+        if others:
+            raise UserError(
+                f"--out {folder} has files that no report wrote, and that this one would replace: "
+                f"{first_few(others)}. Choose another folder."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        # First, so that a report which is cut off still owns what it wrote.
+        manifest.write_text("\n".join(earlier | contents.keys()))
+        for name, content in contents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             raw = content if isinstance(content, bytes) else content.encode(errors="replace")
             (folder / name).write_bytes(raw)
-            written.append(name)
-        leftovers = earlier.difference(written)
+        leftovers = earlier - contents.keys()
         for file in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
             if file.relative_to(folder).as_posix() in leftovers:
                 file.unlink()
-        manifest.write_text("\n".join(written))
+        manifest.write_text("\n".join(contents))
     except OSError as error:
         raise UserError(f"--out {folder} cannot be written: {error}") from error
 

@@ -5,6 +5,7 @@ Continual Learning via Continual Bias Adaptor" (ICCV 2023, arXiv 2308.06925).
 """
 
 import csv
+import re
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
@@ -121,6 +122,8 @@ def _follows_the_paper(group: Group) -> bool:
     }
     return (
         group.runs[0].images == (images, 10_000)
+        # Built-in files that were edited have a digest in place of a version.
+        and all(re.fullmatch(r"v\d+", one) for one in group.runs[0].code.values())
         # The one `eval` setting that changes ACC: the paper scores the method's own prediction.
         and settings["eval.predict"] == "null"
         and all(

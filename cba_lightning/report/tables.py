@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from cba_lightning.evaluation import metrics as evaluation
-from cba_lightning.report.estimates import Estimate, estimate, paired_gain
+from cba_lightning.report.estimates import Estimate, estimate, paired_gain, same_protocol
 from cba_lightning.report.grouping import Group, describe, differing, list_devices
 from cba_lightning.report.published import published
 
@@ -103,6 +103,9 @@ def _summary(
     groups: Sequence[Group], baselines: dict[Group, list[Group]], metrics: Sequence[str]
 ) -> Table:
     table = Table("summary", "Results, in percent", _summary_notes(groups))
+    if apart := [g.row for g in groups if not all(same_protocol(g, b) for b in baselines[g])]:
+        rows = "; ".join(dict.fromkeys(apart))
+        table.notes.append(f"Not on the same stream as the baseline: {rows}.")
     for group in groups:
         paper = published(group)
         for metric in metrics:
@@ -137,15 +140,13 @@ def _summary_notes(groups: Sequence[Group]) -> list[str]:
         notes.append("With data.validation, held-out training images are scored, not the test set.")
     if readout := {group.settings["eval.predict"] for group in groups} - {"null"}:
         notes.append(f"With eval.predict, a readout gives ACC: {', '.join(sorted(readout))}.")
-    offline = {g.settings["method.name"] for g in groups} & {"ssil", "icarl", "lucir", "bic"}
-    if offline:
+    if offline := {g.settings["method.name"] for g in groups if not g.runs[0].strictly_online}:
         notes.append(
             f"Not strictly online: {', '.join(sorted(offline))}. These need task boundaries, and "
-            "read a task's data again at its end."
+            "read a task's data again outside the stream."
         )
-    packages = {run.code[0] for group in groups for run in group.runs}
-    if len(packages) > 1 or any(len({run.code for run in g.runs}) > 1 for g in groups):
-        notes.append("Warning: these runs were made by different versions of the code.")
+    if mixed := [g.row for g in groups if len({run.precision for run in g.runs}) > 1]:
+        notes.append(f"Seeds in fp32 and in bf16 are pooled in: {'; '.join(dict.fromkeys(mixed))}.")
     return notes
 
 

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from functools import cache
 from typing import Any
 
 from cba_lightning.config.schema import PARTS, SETTINGS
@@ -23,10 +24,12 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+@cache
 def changes(key: str) -> Changes:
     return _declared(key, "changes") or "training"
 
 
+@cache
 def _declared(key: str, fact: str) -> Any:
     """What the setting says of itself, or else what is said of the part that it belongs to."""
     while key not in SETTINGS and key not in PARTS and "." in key:
@@ -50,21 +53,29 @@ def method_label(config: dict[str, Any]) -> str:
     return config["method"]["name"] + ("_cba" if config["cba"]["enabled"] else "")
 
 
-def run_name(config: dict[str, Any], fingerprint: str, method_source: str | None) -> str:
-    """Such as `der_cba-cifar100-m5000-s0-1a2b3c4d5e`. Safe as a folder's name."""
-    digest = _digest(_hashed(config), fingerprint, method_source)
+def run_name(
+    config: dict[str, Any], fingerprint: str, rest: Any, paths: Container[str] = ()
+) -> str:
+    """Such as `der_cba-cifar100-m5000-s0-1a2b3c4d5e`. Safe as a folder's name.
+
+    rest: whatever else decides the result. It stands for the settings in `paths`.
+    """
+    digest = _digest(_hashed(config, paths), fingerprint, rest)
     return f"{_readable(config)}-s{config['seed']}-{digest}"
 
 
-def group_name(config: dict[str, Any], fingerprint: str, method_source: str | None) -> str:
+def group_name(config: dict[str, Any], fingerprint: str, rest: Any, paths: Container[str]) -> str:
     """Shared by the runs that differ in their seed alone."""
-    settings = _hashed(config) | {"seed": None}
-    return f"{_readable(config)}-{_digest(settings, fingerprint, method_source)}"
+    settings = _hashed(config, paths) | {"seed": None}
+    return f"{_readable(config)}-{_digest(settings, fingerprint, rest)}"
 
 
-def _hashed(config: dict[str, Any]) -> dict[str, Any]:
-    settings = defining_settings(config).items()
-    return {key: value for key, value in settings if (key, value) not in ADDED.items()}
+def _hashed(config: dict[str, Any], paths: Container[str]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in defining_settings(config).items()
+        if key not in paths and (key, value) not in ADDED.items()
+    }
 
 
 def _readable(config: dict[str, Any]) -> str:

@@ -6,11 +6,41 @@ from typing import Any
 from cba_lightning.errors import UserError
 
 CHECKPOINT_FORMAT = 2
+# Digests of the whole package, as format 1 records them, whose files all have version 1: the first
+# release's, and those of the commits before it that made our own stored runs.
+_VERSION_1 = {
+    "b7bfdc414e3548c7",
+    "634f5b5983873e86",
+    "7397bc3a96ddcdca",
+    "7ac40ada0f7e2590",
+    "d6875d8dce28c57f",
+}
 
 
 def check_format(file: Path, found: int, newest: int) -> None:
     if found > newest:
         raise UserError(f"{file} has format {found}, from a later release. Upgrade cba-lightning.")
+
+
+def completed_result(content: dict[str, Any]) -> dict[str, Any]:
+    """With the later keys that follow from what an earlier result does hold."""
+    if "code" in content:
+        return content
+    module = content["config"]["method"]["_target_"].rpartition(".")[0]
+    offline = (f"cba_lightning.methods.{name}" for name in ("ssil", "icarl", "lucir", "bic"))
+    return content | {"code": _code(content["sources"]), "strictly_online": module not in offline}
+
+
+def checkpoint_facts(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The `code` and the `precision` of its run. Format 1 did not record the latter."""
+    state = checkpoint["callbacks"]["Checkpointer"]
+    return (
+        state if checkpoint["format"] > 1 else {"code": _code(state["sources"]), "precision": None}
+    )
+
+
+def _code(sources: dict[str, str | None]) -> dict[str, str]:
+    return {name: one for name, one in sources.items() if one and one not in _VERSION_1}
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], optimizer: dict[str, Any], stream: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from cba_lightning.errors import UserError
 from cba_lightning.evaluation.metrics import METRICS, Matrix
 from cba_lightning.files import write_json
-from cba_lightning.runs.migrations import check_format
+from cba_lightning.runs.migrations import check_format, completed_result
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -50,10 +50,20 @@ class Result:
     weights_sha256: str
     sources: dict[str, str | None]
     environment: dict[str, str | None]
+    code: dict[str, str]
+    strictly_online: bool
+    finished_at: str | None = None
 
     @property
     def task_il_acc(self) -> float | None:
         return self.task_il["acc"]
+
+    @property
+    def confusion_cells(self) -> list[list[int]]:
+        """True class, predicted class and count, wherever that is not zero."""
+        if (matrix := self.diagnostics["confusion_matrix"]) is None:
+            return self.diagnostics["confusion_cells"]
+        return [[i, j, n] for i, row in enumerate(matrix) for j, n in enumerate(row) if n]
 
     @property
     def folder(self) -> Path:
@@ -84,6 +94,7 @@ def load_result(path: str | PathLike[str]) -> Result:
     try:
         content = json.loads(file.read_bytes())
         check_format(file, content["format"], FORMAT)
+        content = completed_result(content)
         names = (
             field.name
             for field in fields(Result)
@@ -92,5 +103,5 @@ def load_result(path: str | PathLike[str]) -> Result:
         return Result(**{name: content[name] for name in names})
     except KeyError as error:
         raise UserError(f"{file} is not a whole result file: it lacks {error}.") from error
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{file} cannot be read as a result file: {error}") from error

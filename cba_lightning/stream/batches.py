@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from cba_lightning.datasets.images import ImageSet
+from cba_lightning.errors import UserError
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.seeds import generator
 from cba_lightning.stream.tasks import Task
+
+MAX_STEPS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,12 @@ class Stream:
         epochs: int,
         seed: int,
     ) -> None:
+        steps = epochs * sum(max(1, (len(own) + mix.slots) // batch_size) for _, own, mix in tasks)
+        if steps > MAX_STEPS:
+            raise UserError(
+                f"The stream would have {steps:,} steps, over the limit of {MAX_STEPS:,}. "
+                "Lower stream.epochs, or raise stream.batch_size."
+            )
         self.position = 0
         self.dropped = 0
         self.short_tasks: list[Task] = []

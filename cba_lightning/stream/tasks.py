@@ -49,17 +49,18 @@ def order_classes(names: Sequence[str], order: str | int | list[str], seed: int)
     if not isinstance(order, list):
         order_seed = order if isinstance(order, int) else seed
         return generator(order_seed, "class order").permutation(len(names))
-    for name, count in Counter(order).items():
-        if name not in names:
+    labels, counts = {name: label for label, name in enumerate(names)}, Counter(order)
+    for name, count in counts.items():
+        if name not in labels:
             raise UserError(f"stream.class_order: no class is named {name}. {suggest(name, names)}")
         if count > 1:
             raise UserError(f"stream.class_order names {name} {count} times. Name each class once.")
-    if missing := [name for name in names if name not in order]:
+    if missing := [name for name in names if name not in counts]:
         raise UserError(
             f"stream.class_order leaves out {len(missing)} of the classes, such as {missing[0]}. "
             "Name each class once."
         )
-    return np.array([names.index(name) for name in order])
+    return np.array([labels[name] for name in order])
 
 
 def assign_tasks(

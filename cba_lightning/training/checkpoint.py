@@ -16,9 +16,14 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from cba_lightning.errors import UserError
+from cba_lightning.errors import DamagedCheckpointError, UserError
 from cba_lightning.files import atomic_file
-from cba_lightning.runs.migrations import CHECKPOINT_FORMAT, check_format, upgrade_checkpoint
+from cba_lightning.runs.migrations import (
+    CHECKPOINT_FORMAT,
+    check_format,
+    checkpoint_facts,
+    upgrade_checkpoint,
+)
 from cba_lightning.stream.batches import Stream, StreamBatch
 
 log = logging.getLogger(__name__)
@@ -27,6 +32,26 @@ log = logging.getLogger(__name__)
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
 ]
+
+
+def saved_facts(path: Path) -> dict[str, Any]:
+    """What `Checkpointer` noted of the run, without reading the tensors."""
+    return checkpoint_facts(_read(path, mmap=True))
+
+
+def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=mmap)
+        found, run = checkpoint["format"], checkpoint["run"]
+    except Exception as error:  # A damaged file can raise nearly anything.
+        raise DamagedCheckpointError(
+            f"{path} is damaged, or holds more than tensors and plain values "
+            f"({type(error).__name__}). rerun=true starts the run afresh."
+        ) from error
+    check_format(path, found, CHECKPOINT_FORMAT)
+    if run != path.parent.name:
+        raise UserError(f"{path} belongs to another run, {run}. Move it there, or delete it.")
+    return checkpoint
 
 
 class AtomicCheckpointIO(CheckpointIO):
@@ -56,17 +81,7 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        try:
-            checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-            found, run = checkpoint["format"], checkpoint["run"]
-        except Exception as error:  # A damaged file can raise nearly anything.
-            raise UserError(
-                f"{path} is damaged, or holds more than tensors and plain values "
-                f"({type(error).__name__}). Delete it to start the run afresh."
-            ) from error
-        check_format(path, found, CHECKPOINT_FORMAT)
-        if run != Path(path).parent.name:
-            raise UserError(f"{path} belongs to another run, {run}. Move it there, or delete it.")
+        checkpoint = _read(Path(path))
         upgrade_checkpoint(checkpoint, self.optimizer, self.stream)
         return checkpoint
 
@@ -77,8 +92,8 @@ class AtomicCheckpointIO(CheckpointIO):
 class Checkpointer(Checkpoint):
     """Lightning calls it after the other callbacks, so it saves what they made of the step."""
 
-    def __init__(self, path: Path, seconds: float, sources: dict[str, str | None]) -> None:
-        self.path, self.seconds, self.sources = path, seconds, sources
+    def __init__(self, path: Path, seconds: float, facts: dict[str, Any]) -> None:
+        self.path, self.seconds, self.facts = path, seconds, facts
         self._saved_at = time.monotonic()
         self._signal: int | None = None
         self._earlier_handlers: dict[int, Any] = {}
@@ -132,9 +147,7 @@ class Checkpointer(Checkpoint):
             self._stop_if_signalled()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sources": self.sources}
+        return self.facts
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         log.info("Resuming from %s", self.path)
-        if state_dict["sources"] != self.sources:
-            log.warning("The code has changed since the checkpoint. Delete it to start afresh.")

@@ -7,11 +7,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cba_lightning.config.schema import Config
+import numpy as np
+
+from cba_lightning.config.components import Timm
+from cba_lightning.config.schema import SETTINGS, Config
+from cba_lightning.config.targets import traits_of
 from cba_lightning.datasets.images import Dataset
+from cba_lightning.errors import UserError
+from cba_lightning.models.timm_backbone import size_in_whole_patches
+from cba_lightning.runs.code import code_of, named_files
 from cba_lightning.runs.identity import group_name, run_name
+from cba_lightning.runs.result import load_result
 from cba_lightning.runs.run_folder import RunFolder
-from cba_lightning.training.provenance import sources
+from cba_lightning.settings import default_of
+from cba_lightning.stream.tasks import order_classes
+from cba_lightning.training.checkpoint import saved_facts
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,7 @@ class Plan:
     config: Config
     settings: dict[str, Any]  # As they are stored.
     dataset: Dataset
-    sources: dict[str, str | None]
+    code: dict[str, str]
     folder: RunFolder
     group: str
 
@@ -30,14 +40,72 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 def plan_run(config: Config, dataset: Dataset, callbacks: Sequence[object] = ()) -> Plan:
     """`callbacks` are those given as objects. They count as if the settings had named them."""
-    tasks = config.stream.tasks or max(1, min(5, len(dataset.classes) // 2))
-    config = replace(config, stream=replace(config.stream, tasks=tasks))
+    as_given = _completed(config, dataset)
+    config = _without_idle_settings(as_given, dataset)
     settings = stored_settings(config)
     settings["callbacks"] |= {str(n + 1): _described(one) for n, one in enumerate(callbacks)}
-    digests = sources(config)
-    identity = (settings, dataset.fingerprint, digests["method"])
-    folder = RunFolder(Path(config.out).expanduser() / run_name(*identity))
-    return Plan(config, settings, dataset, digests, folder, group_name(*identity))
+    files = named_files(config)
+    code = code_of(config, callbacks) | files
+    statistics = np.round([dataset.mean, dataset.std], 6).tolist()
+    identity = (settings, dataset.fingerprint, [code, dataset.classes, statistics])
+    out = Path(config.out).expanduser()
+    folder = RunFolder(out / run_name(*identity, paths=files))
+    if not (code or callbacks or folder.finished or folder.checkpoint.exists()):
+        # Names of format 1 cover neither the built-in code nor the classes' names.
+        given = settings if as_given == config else stored_settings(as_given)
+        earlier = RunFolder(out / run_name(given, dataset.fingerprint, None))
+        folder = earlier if _records_the_same(earlier, config, dataset) else folder
+    return Plan(config, settings, dataset, code, folder, group_name(*identity, paths=files))
+
+
+def _completed(config: Config, dataset: Dataset) -> Config:
+    """With the defaults that depend on the data."""
+    tasks = config.stream.tasks or max(1, min(5, len(dataset.classes) // 2))
+    backbone, side = config.backbone, dataset.train.pixels.shape[-1]
+    if backbone["_target_"] == Timm._target_ and not {"img_size", "input_size"} & backbone.keys():
+        size = size_in_whole_patches(backbone["model"], side, backbone.get("patch_size"))
+        backbone = backbone if size == side else backbone | {"input_size": size}
+    return replace(config, stream=replace(config.stream, tasks=tasks), backbone=backbone)
+
+
+def _without_idle_settings(config: Config, dataset: Dataset) -> Config:
+    """A setting that has no effect on this run is given its default, so it is the same run."""
+    stages = {stage for name in config.eval.readouts for stage in name.split("+")}
+    in_effect = {
+        "data.test_share": dataset.test_is_held_out,
+        "data.skip_unreadable": dataset.unreadable,
+        "stream.blur": traits_of(config.method).tasks != "joint",
+        "eval.readouts_each_task": stages,
+        "eval.average_rate": "average" in stages,
+        "eval.shrinkage": "discriminant" in stages,
+        "eval.shrink_per_feature": "discriminant" in stages,
+    }
+    for key in (key for key, has_effect in in_effect.items() if not has_effect):
+        section, name = key.split(".")
+        reset = replace(getattr(config, section), **{name: default_of(SETTINGS[key])})
+        config = replace(config, **{section: reset})
+    return config
+
+
+def _records_the_same(folder: RunFolder, config: Config, dataset: Dataset) -> bool:
+    if not folder.path.exists():
+        return False
+    # Format 1 weighed the anytime accuracy by images, which only equal classes make harmless.
+    scored = np.bincount((dataset.train if config.data.validation else dataset.test).labels)
+    if config.eval.every and scored.max() > 1.1 * scored.min():
+        return False
+    order = config.stream.class_order
+    try:
+        if not folder.finished:  # Without the names, a checkpoint cannot show an order by name.
+            stopped = folder.checkpoint.exists() and not isinstance(order, list)
+            return stopped and saved_facts(folder.checkpoint)["code"] == {}
+        result = load_result(folder.path)
+    except UserError:
+        return False
+    labels = order_classes(dataset.classes, order, config.seed)
+    unordered = isinstance(order, list) and result.config["data"]["name"] == "folder"
+    named = [dataset.classes[label] for label in labels]
+    return result.code == {} and result.classes == named and not unordered
 
 
 def _described(callback: object) -> dict[str, Any]:

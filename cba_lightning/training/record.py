@@ -1,6 +1,7 @@
 """Gathers what a finished run measured into its `Result`."""
 
 from dataclasses import fields
+from datetime import UTC, datetime
 from typing import Any
 
 from cba_lightning import hardware
@@ -8,7 +9,10 @@ from cba_lightning.evaluation.metrics import METRICS, summarise
 from cba_lightning.runs.result import Result
 from cba_lightning.training.assemble import Assembly
 from cba_lightning.training.plan import Plan
-from cba_lightning.training.provenance import environment, weights_sha256
+from cba_lightning.training.provenance import environment, sources, weights_sha256
+
+# Beyond this, nearly all of a confusion matrix is zeros, and would be nearly all of the file.
+MOST_CLASSES_IN_A_MATRIX = 500
 
 
 def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
@@ -31,7 +35,10 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         task_il_matrix=scores.task_il_matrix,
         anytime=scores.anytime or None,
         readouts=readouts if evaluator.readouts else None,
-        diagnostics={"confusion_matrix": evaluator.confusion, "old_as_new": evaluator.old_as_new},
+        diagnostics={
+            **_confusion(scores.confusion_cells, len(data.classes)),
+            "old_as_new": evaluator.old_as_new,
+        },
         curves=parts.module.history.rows,
         classes=data.classes,
         classes_per_task=[len(task.classes) for task in data.tasks],
@@ -51,6 +58,18 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         },
         data_fingerprint=dataset.fingerprint,
         weights_sha256=weights_sha256(learner.model),
-        sources=plan.sources,
+        sources=sources(plan.code, plan.config.method["_target_"]),
+        code=plan.code,
+        strictly_online=learner.method.traits.strictly_online,
+        finished_at=datetime.now(UTC).isoformat(),
         environment=environment(device, "bf16" if learner.model.bf16 else "fp32"),
     )
+
+
+def _confusion(cells: list[list[int]], classes: int) -> dict[str, Any]:
+    if classes > MOST_CLASSES_IN_A_MATRIX:
+        return {"confusion_matrix": None, "confusion_cells": cells}
+    matrix = [[0] * classes for _ in range(classes)]
+    for true, predicted, count in cells:
+        matrix[true][predicted] = count
+    return {"confusion_matrix": matrix}

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -14,13 +14,13 @@ from omegaconf import DictConfig
 from cba_lightning import hardware
 from cba_lightning.config.checks import check
 from cba_lightning.datasets.catalog import open_dataset
-from cba_lightning.errors import UserError
+from cba_lightning.errors import DamagedCheckpointError, UserError
 from cba_lightning.export.predictor_file import save_predictor
 from cba_lightning.runs.result import Result, load_result
 from cba_lightning.runs.run_folder import PREDICTOR_FILE
 from cba_lightning.seeds import restored_globals
 from cba_lightning.training.assemble import Assembly, assemble
-from cba_lightning.training.checkpoint import AtomicCheckpointIO, Checkpointer
+from cba_lightning.training.checkpoint import AtomicCheckpointIO, Checkpointer, saved_facts
 from cba_lightning.training.module import StreamModule
 from cba_lightning.training.plan import Plan, plan_run
 from cba_lightning.training.progress import Progress, Stopwatch
@@ -53,9 +53,13 @@ def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Re
     if result := _finished_result(plan):
         return result
 
-    with hardware.running_on(device), restored_globals(), quiet_lightning():
+    with hardware.running_on(device), _memory_advice(), restored_globals(), quiet_lightning():
         # Built before the folder is, so that a refused run leaves nothing behind.
-        precision = hardware.choose_precision(checked.precision, device)
+        saved = _saved(plan)
+        # A run keeps its precision, on whatever hardware it is resumed.
+        precision = (saved or {}).get("precision") or hardware.choose_precision(
+            checked.precision, device
+        )
         parts = assemble(plan.config, plan.dataset, device, bf16=precision == "bf16")
         training = _Training(plan, parts, stopwatch, [*build_callbacks(checked), *given])
         with plan.folder.locked():
@@ -63,7 +67,30 @@ def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Re
                 return result
             log.info("%s on %s, %s", plan.folder.path, hardware.device_name(device), precision)
             _announce(plan, parts)
-            return training.fit()
+            return training.fit(resume=saved is not None)
+
+
+def _saved(plan: Plan) -> dict[str, Any] | None:
+    """What a checkpoint says of the run. None for a damaged one, which `rerun` discards."""
+    try:
+        return saved_facts(plan.folder.checkpoint) if plan.folder.checkpoint.exists() else {}
+    except DamagedCheckpointError:
+        if not plan.config.rerun:
+            raise
+        return None
+
+
+@contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise UserError(
+            "The run is out of memory. Lower data.size, stream.batch_size, replay.batch_size, "
+            "eval.batch_size, buffer or backbone.width. For large images, use backbone=timm."
+        ) from error
 
 
 def _finished_result(plan: Plan) -> Result | None:
@@ -71,8 +98,6 @@ def _finished_result(plan: Plan) -> Result | None:
         return None
     result = load_result(plan.folder.path)
     log.info("%s is already finished. rerun=true repeats it.", plan.folder.path)
-    if result.sources != plan.sources:
-        log.warning("The code has changed since this result was made.")
     return result
 
 
@@ -102,7 +127,11 @@ class _Training:
     ) -> None:
         config, folder = plan.config, plan.folder
         self.plan, self.parts, self.stopwatch = plan, parts, stopwatch
-        self.checkpointer = Checkpointer(folder.checkpoint, config.checkpoint_seconds, plan.sources)
+        facts = {
+            "code": plan.code,
+            "precision": "bf16" if parts.module.learner.model.bf16 else "fp32",
+        }
+        self.checkpointer = Checkpointer(folder.checkpoint, config.checkpoint_seconds, facts)
         self.loggers: list[Logger] = build_loggers(config, folder.path)
         other_bar = any(isinstance(callback, ProgressBar) for callback in users)
         callbacks = [
@@ -117,8 +146,10 @@ class _Training:
         device = parts.curriculum.train.device
         self.trainer: Trainer = build_trainer(config, device, folder.path, callbacks, checkpoint_io)
 
-    def fit(self) -> Result | None:
+    def fit(self, resume: bool) -> Result | None:
         plan, parts, folder = self.plan, self.parts, self.plan.folder
+        if not resume:
+            folder.checkpoint.unlink(missing_ok=True)
         with (
             self.checkpointer.deferring_signals(),
             folder.attempt(plan.settings),
@@ -153,7 +184,7 @@ class _Training:
         loggers = list(self.loggers)
         for logger in loggers:
             logger.log_hyperparams(plan.settings)
-        if plan.config.wandb.mode != "disabled":
+        if plan.config.wandb.mode_in_effect != "disabled":
             session = wandb_run(plan.config.wandb, plan.settings, plan.folder, plan.group)
             mirror = stack.enter_context(session)
             loggers.append(WandbLogger(experiment=mirror, save_dir=plan.folder.path))

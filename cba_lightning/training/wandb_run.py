@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from cba_lightning.config.schema import WandB
@@ -15,39 +16,54 @@ from cba_lightning.runs.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 20.0
+FINISH_SECONDS = 120.0
 
 
 @contextmanager
 def wandb_run(
     settings: WandB, config: dict[str, Any], folder: RunFolder, group: str
 ) -> Iterator[Any]:
-    """A W&B run that is always finished, or the next job in this process would join it."""
+    """One that is started here is always finished, or this process's next job would join it."""
     import wandb  # Takes over a second, which a run without W&B need not pay.
+
+    labelled = {**config, "label": method_label(config)}
+    if wandb.run is not None:  # The caller's, as under a sweep's agent. It stays open.
+        wandb.run.config.update(labelled, allow_val_change=True)
+        for ours in ("loss/*", "cba/*", "method/*", "anytime*", "eval/*", "eval_by_task/*"):
+            wandb.run.define_metric(ours, step_metric="images")
+        yield wandb.run
+        return
 
     def start(mode: Any) -> Any:
         return wandb.init(
             mode=mode,
-            project=settings.project,
+            project=settings.project_in_effect,
             entity=settings.entity,
             # Shared by the runs, so that W&B's own viewer compares them. Absolute, because its
             # service keeps the working folder of its first run.
             dir=folder.path.parent.absolute(),
-            id=_run_id(folder),
+            id=_run_id(folder, config["seed"]),
             resume="allow" if mode == "online" else None,
             name=folder.path.name,
             group=group,
-            config={**config, "label": method_label(config)},
+            config=labelled,
             allow_val_change=True,
-            settings=wandb.Settings(silent=True, console="off", init_timeout=CONNECT_SECONDS),
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                init_timeout=CONNECT_SECONDS,
+                finish_timeout=FINISH_SECONDS,
+                finish_timeout_raises=True,
+            ),
         )
 
     run = None
-    if settings.mode != "offline":
+    if settings.mode_in_effect not in ("offline", "dryrun"):
         try:
             if wandb.login(prompt=False, verify=False):
                 run = start("online")
                 log.info("W&B: %s", run.url)
-            elif settings.mode == "online":
+            elif settings.mode_in_effect == "online":
                 log.warning("W&B has no key, so this run is logged offline. Run `wandb login`.")
         except wandb.Error as error:
             log.warning("W&B is out of reach, so this run is logged offline: %s", error)
@@ -58,13 +74,19 @@ def wandb_run(
         yield run
         exit_code = 0
     finally:
-        run.finish(exit_code=exit_code)
+        files = Path(run.dir).parent
+        try:
+            run.finish(exit_code=exit_code)
+        except TimeoutError:
+            log.warning("W&B did not take all of this run. Later, run: wandb sync %s", files)
 
 
-def _run_id(folder: RunFolder) -> str:
+def _run_id(folder: RunFolder, seed: int) -> str:
     """One id for a run and its resumptions. A run that starts afresh gets a new one."""
     if not (folder.wandb_id.exists() and folder.checkpoint.exists()):
-        folder.wandb_id.write_text(secrets.token_hex(8))
+        # W&B's own viewer lists offline runs by their ids.
+        label = folder.path.name.partition("-")[0][:20]
+        folder.wandb_id.write_text(f"{label}-s{seed}-{secrets.token_hex(8)}")
     return folder.wandb_id.read_text()
 
 
@@ -77,10 +99,7 @@ def log_result(run: Any, result: Result) -> None:
 
     names = result.classes
     confusion = [
-        [names[true], names[predicted], count]
-        for true, row in enumerate(result.diagnostics["confusion_matrix"])
-        for predicted, count in enumerate(row)
-        if count
+        [names[true], names[predicted], n] for true, predicted, n in result.confusion_cells
     ]
     run.log(
         {

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from cba_lightning import UserError, load_result
+from cba_lightning import UserError, compose, load_result
 from cba_lightning.cli.sweep import Sweep
 from cba_lightning.cli.workers import take_seat
+from cba_lightning.config.checks import check
 from cba_lightning.config.composition import hydra_session
+from cba_lightning.training.plan import plan_run
 from tests.support import PLUGINS, ROOT, command, finish, outcome, start, train, wait_for
 
 
@@ -79,6 +81,73 @@ def test_a_bad_value_fails_its_job_alone(tiny, capsys):
     assert "buffer=0 leaves er nothing to replay" in report
     assert "Did you mean er?" in report
     assert [load_result(folder).config["buffer"] for folder in Path("runs").glob("er*")] == [5]
+
+
+def planned(tmp_path, grid):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        f"# @package _global_\ngrids:\n- {grid}", "utf-8"
+    )
+    with hydra_session(tmp_path):
+        sweep = Sweep(["experiment=mine", "data=digits"], tmp_path)
+        return [job.plan.config for job in sweep._plan_jobs(download=False)]
+
+
+def test_a_grid_takes_accents_nulls_and_lists(tmp_path):
+    grid = "{out: [~/café (2), '007'], eval.predict: null, eval.readouts: [[average, mirror]]}"
+    assert [(one.out, one.eval.predict, one.eval.readouts) for one in planned(tmp_path, grid)] == [
+        (out, None, ["average", "mirror"]) for out in ("~/café (2)", "007")
+    ]
+
+
+def test_a_decimal_comma_in_a_grid_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"Write 0\.5 or \[0, 5\]"):
+        planned(tmp_path, "method.logit_weight: 0,5")
+
+
+def test_each_job_is_planned_as_its_own_command_would_be(tiny):
+    varied = ("method=der_cba,rar", "+optimizer.dampening=0,0.5", "method.logit_weight=0,1")
+    with hydra_session():
+        found = Sweep([*tiny, *varied, "out=runs/${method.name}"], None)._plan_jobs(download=False)
+    for job in found[::3]:
+        config = check(compose(*job.overrides))
+        assert plan_run(config, job.plan.dataset).folder == job.plan.folder
+
+
+@pytest.mark.parametrize(
+    "overrides", ["seed=range(1000000000)", "seed=range(999) buffer=range(999)"]
+)
+def test_too_many_jobs_are_refused(overrides):
+    with pytest.raises(UserError, match="over 20,000 jobs"):
+        jobs(*overrides.split())
+
+
+def test_too_long_a_stream_is_refused(tiny):
+    with pytest.raises(UserError, match="15,000,000 steps, over the limit"):
+        train(*tiny, "stream.epochs=1000000")
+
+
+@pytest.mark.slow
+def test_a_killed_submitit_job_does_not_end_the_sweep(tiny):
+    sweep = (
+        "-m",
+        "--config-dir",
+        PLUGINS,
+        *tiny,
+        "method._target_=probes.Killed",
+        "method.dies=true,false",
+    )
+    done = command(*sweep, "hydra/launcher=submitit_local", status=1)
+    assert "ended without a result" in done.stdout
+    assert "2 jobs: 1 failed, 1 done" in done.stdout
+
+
+@pytest.mark.slow
+def test_optunas_search_goes_on_after_a_diverged_trial(tiny):
+    sweeper = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+    limits = ("hydra.sweeper.n_trials=3", "hydra.sweeper.max_failure_rate=1.0")
+    command("-m", *tiny, *sweeper, *limits, "optimizer.lr=0.01,1e30,0.03")
+    assert len(list(Path("runs").glob("*/result.json"))) == 2
 
 
 def seat_of_a_new_worker(folder):

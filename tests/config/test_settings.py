@@ -109,7 +109,21 @@ def test_bad_settings_are_named_in_a_line_or_two(overrides, message):
 
 @pytest.mark.parametrize(
     "path",
-    ["my photos", "~/Fotos/café", "archive (2)", "Ann's [new] #1", r"C:\Users\José", "2024", "a=b"],
+    [
+        "my photos",
+        "~/Fotos/café",
+        "archive (2)",
+        "Ann's [new] #1",
+        r"C:\Users\José",
+        "2024",
+        "a=b",
+        "2024_01_15",
+        "007",
+        "1e3",
+        "true",
+        "~/photos",
+        "1.10",
+    ],
 )
 def test_paths_need_no_quotes_for_hydra(path):
     assert checked(f"data.root={path}").data.root == path
@@ -240,3 +254,9 @@ def test_own_file_that_extends_its_own_name_is_refused(tmp_path):
     own_file(tmp_path, OWN_METHOD.encode(), "method/der.yaml")
     with pytest.raises(UserError, match="extends itself"):
         compose("method=der", config_dir=tmp_path)
+
+
+@pytest.mark.parametrize("override", ["seed=1\r", "out=runs\r"])
+def test_a_windows_line_ending_is_named(override):
+    with pytest.raises(UserError, match="Windows line endings"):
+        compose(override)

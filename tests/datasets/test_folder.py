@@ -303,3 +303,25 @@ def test_changing_loaded_pixels_never_reaches_the_cache(root):
     before = load(root).train.pixels.clone()
     load(root).train.pixels.zero_()
     assert torch.equal(load(root).train.pixels, before)
+
+
+def test_many_unreadable_files_are_counted_and_listed_in_a_file(root):
+    for index in range(400):
+        put(root / f"train/cat/broken{index}.png", b"" if index else b"<html>")
+    with pytest.raises(UserError, match="Cannot read 400 of the images") as refusal:
+        load(root)
+    first, second = str(refusal.value).splitlines()
+    assert "broken0.png (not an image" in first
+    assert first.endswith("broken4.png (empty); and 395 more.")
+    assert len(Path(second.partition(" lists ")[0]).read_text().splitlines()) == 400
+
+
+def test_the_products_own_output_is_never_data(root, tiny, monkeypatch):
+    shutil.rmtree(root / "test")
+    monkeypatch.chdir(root / "train")
+    settings = (*tiny, "data.root=.", "data.cache=cache", "out=results", "wandb.mode=offline")
+    first = train(*settings, "logger=csv")
+    for name in ("paper/.written", "paper/index.html", "paper/figures/anytime-1.png"):
+        put(Path(name), png(root))
+    assert train(*settings) == first
+    assert first.classes == list(CLASSES)

@@ -1,3 +1,5 @@
+import shutil
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -6,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cba_lightning import load_result
 from cba_lightning.evaluation.accuracy import TaskAccuracy
 from cba_lightning.evaluation.evaluator import Evaluator
 from cba_lightning.evaluation.metrics import (
@@ -14,6 +17,7 @@ from cba_lightning.evaluation.metrics import (
     worst_case_accuracy,
 )
 from cba_lightning.stream.tasks import split_classes
+from cba_lightning.training import record
 from tests.support import assembled, train
 
 
@@ -80,3 +84,31 @@ def test_the_anytime_sample_is_stratified_and_the_same_for_every_seed(tiny):
         samples.append(Evaluator(data.test, data.tasks, every=1, samples=13).sample)
     assert np.bincount(samples[0].labels).tolist() == [2] * 6
     assert samples[0].rows.tolist() == samples[1].rows.tolist()
+
+
+def test_anytime_accuracy_weighs_each_class_alike():
+    metric, labels = TaskAccuracy(split_classes(2, 1)), torch.tensor([0] * 200 + [1] * 5)
+    metric.update(torch.tensor([1.0, 0.0]).expand(205, 2), labels)
+    assert metric.compute()["class_balanced"] == [50]
+
+
+def test_a_runs_anytime_points_are_balanced_over_unequal_test_classes(tiny, colours):
+    root = shutil.copytree(colours, "photos")
+    for file in sorted(Path(root, "test/red").iterdir())[1:]:
+        file.unlink()
+    settings = ("stream.tasks=1", "eval.every=15", "optimizer.lr=0.001")
+    result = train(*tiny, f"data.root={root}", *settings)
+    matrix = np.array(result.diagnostics["confusion_matrix"])
+    balanced = 100 * (matrix.diagonal() / matrix.sum(axis=1)).mean()
+    assert result.anytime_acc == pytest.approx(balanced) != result.acc
+
+
+def test_with_many_classes_only_the_filled_cells_are_kept(tiny, monkeypatch):
+    dense = train(*tiny)
+    monkeypatch.setattr(record, "MOST_CLASSES_IN_A_MATRIX", 5)
+    sparse = load_result(train(*tiny, "out=sparse").folder)
+    assert sparse.diagnostics["confusion_matrix"] is None
+    assert sparse.confusion_cells == dense.confusion_cells
+    many = TaskAccuracy(split_classes(200_000, 2))  # A matrix of these would take 320 GB.
+    many.update(torch.zeros(1, 200_000), torch.tensor([199_999]))
+    assert many.confusion_cells() == [[199_999, 0, 1]]

@@ -1,15 +1,20 @@
 import copy
 import os
+import shutil
+from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torchvision
 from huggingface_hub import constants as hub
 from timm.models import _builder
+from timm.models._hub import save_for_hf
 
 from cba_lightning import UserError, load_classifier
 from cba_lightning.models.channels_last import to_channels_last
 from cba_lightning.models.resnet import ResNet
+from cba_lightning.models.timm_backbone import size_in_whole_patches
 from tests.support import (
     PLUGINS,
     assembled,
@@ -52,7 +57,7 @@ def test_resnets_are_torchvisions_but_for_the_stem(depth):
 def test_cba_trains_on_it_and_the_classifier_loads(base, backbone, colours):
     result = train(*base, *backbone, config_dir=PLUGINS)
     assert any(row.get("cba/gradient_inner_product") for row in result.curves)
-    classifier = load_classifier(result.folder)
+    classifier = load_classifier(result.folder, trust=["probes.PlainNet"])
     assert confusion_of(classifier, colours) == result.diagnostics["confusion_matrix"]
 
 
@@ -105,3 +110,30 @@ def test_narrow_strided_projections_train_in_channels_last(width):
         features = fast(images.contiguous(memory_format=torch.channels_last))
         features.square().sum().backward()
     torch.testing.assert_close(features.double(), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("model", ["test_resnet", "test_vit"])
+def test_weights_from_a_folder_are_part_of_the_run_and_not_needed_after_it(base, model):
+    def save(seed):
+        torch.manual_seed(seed)
+        options = {"img_size": 16} if model == "test_vit" else {}
+        network = timm.create_model(model, **options)
+        save_for_hf(network, "weights", model_args=options, safe_serialization=True)
+
+    local = ("backbone=timm", "backbone.name=local-dir:weights", "backbone.pretrained=true")
+    results = [save(seed) or train(*base, *local, "data.size=16") for seed in (0, 1)]
+    assert results[0].weights_sha256 != results[1].weights_sha256
+    shutil.rmtree("weights")
+    classifier = load_classifier(results[1].folder)
+    root = Path(results[1].config["data"]["root"])
+    assert confusion_of(classifier, root) == results[1].diagnostics["confusion_matrix"]
+
+
+def test_a_transformer_sees_every_pixel_when_its_patches_do_not_fit(base):
+    result = train(*base, "backbone=timm", "backbone.name=test_vit", "data.size=20")
+    assert result.config["backbone"]["input_size"] == 32
+    images = torch.rand(1, 3, 20, 20).mul(255).requires_grad_()
+    load_classifier(result.folder)(images).square().sum().backward()
+    assert images.grad.abs().amax(dim=1).min() > 0
+    assert size_in_whole_patches("vit_small_patch14_dinov2", 32) == 42
+    assert size_in_whole_patches("resnet18", 33) == 33

@@ -1,6 +1,7 @@
 """A user's own code, as the tests need it. The environment steers it without changing the run."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -72,3 +73,17 @@ class Logging(DER):
 
     def end_task(self, data, rng):
         self.log("task_ended", data.task.index)
+
+
+class Killed(ER):
+    """One job dies at once, while the other is still at work."""
+
+    def __init__(self, dies=False):
+        super().__init__()
+        self.dies = dies
+
+    def batches(self, step):
+        if self.dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(2)
+        return super().batches(step)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
@@ -17,6 +18,7 @@ from cba_lightning.report import formats
 from cba_lightning.report.__main__ import main
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import pool
+from cba_lightning.report.mosaic import mosaic
 from cba_lightning.report.published import published
 from tests.support import train
 
@@ -113,15 +115,81 @@ def test_runs_that_differ_are_never_pooled_and_the_difference_is_shown(add, cell
     ]
 
 
-def test_other_data_or_another_source_of_a_method_is_not_pooled(add, cells):
+def test_other_data_is_not_pooled(add, cells):
     add("method=er", {0: 10.0})
     add("method=er", {1: 20.0}, data_fingerprint="other")
-    add("method=er", {2: 30.0}, sources={"package": "", "method": "edited", "user": None})
     labels = {row["mean"]: key[0] for key, row in cells().items()}
-    assert len(labels) == 3
     assert "data.fingerprint=other" in labels["20.0"]
-    assert "method.source=edited" in labels["30.0"]
-    assert "different versions of the code" in Path("report/tables/summary.md").read_text()
+
+
+def notes():
+    return Path("report/tables/summary.md").read_text()
+
+
+def test_only_a_methods_newest_version_is_shown_unless_all_are_asked_for(add, cells):
+    add("method=er", [10.0], finished_at=None)
+    add("method=der", [76.0, 78.0], code={"helper": "a"}, finished_at="2026-01-01")
+    add("method=der optimizer=adam", [50.0], code={"helper": "a"}, finished_at="2026-01-01")
+    add("method=der", [19.0], code={"helper": "b"}, finished_at="2026-01-02")
+    assert {key[0]: row["mean"] for key, row in cells().items()} == {"er": "10.0", "der": "19.0"}
+    assert "left out: 3 of the runs, of der. --all-versions shows them" in notes()
+    labels = {row["mean"]: key[0] for key, row in cells("--all-versions").items()}
+    assert [("version=older" in labels[mean]) for mean in ("10.0", "19.0", "77.0", "50.0")] == [
+        *(False, False, True, True)
+    ]
+
+
+def test_a_corrected_built_in_method_replaces_its_earlier_runs(add, cells):
+    add("method=er", [10.0, 11.0], finished_at=None)
+    add("method=er", [20.0], code={"cba_lightning.methods.er": "v2"})
+    assert [row["mean"] for row in cells().values()] == ["20.0"]
+
+
+def test_two_named_files_are_two_settings_and_no_versions(add, cells):
+    for name in ("a", "b"):
+        add(f"method=er +optimizer.dampening={name}", [10.0], code={"optimizer.dampening": name})
+    assert len(cells()) == 2
+
+
+@pytest.mark.parametrize("change", ["stream.epochs=3", "stream.updates=2", "stream.batch_size=10"])
+def test_a_gain_over_another_protocol_must_be_asked_for_and_is_marked(add, cells, change):
+    add("method=er", [10.0])
+    add(f"method=er_cba {change}", [20.0])
+    assert [key[1] for key in cells()] == ["", ""]
+    assert [key[1][:2] for key in cells("--baseline", "er")] == ["", "", "er"]
+    assert "Not on the same stream as the baseline: er_cba" in notes()
+
+
+def test_pooled_precisions_and_methods_that_are_not_online_are_noted(add, cells, template):
+    add("method=er", {0: 10.0})
+    add("method=er", {1: 20.0}, environment=template.environment | {"precision": "bf16"})
+    add("method=der method.name=mine", [5.0], strictly_online=False)
+    assert [row["seeds"] for row in cells().values()] == ["2", "1"]
+    assert "fp32 and in bf16 are pooled in: er." in notes()
+    assert "Not strictly online: mine." in notes()
+
+
+def test_a_class_order_that_equals_the_only_seed_stays_as_given(add, cells):
+    add("method=er stream.class_order=0", [10.0, 12.0])
+    add("method=er_cba stream.class_order=0", [20.0])
+    assert cells()["er_cba", "er", COLUMN]["mean"] == "10.0"
+
+
+def test_a_report_replaces_only_what_a_report_wrote(add, cells):
+    add("method=er", [10.0])
+    Path("report/tables").mkdir(parents=True)
+    Path("report/tables/summary.tex").write_text("mine")
+    with pytest.raises(SystemExit, match=r"no report wrote.*tables/summary\.tex"):
+        cells()
+    assert [file.read_text() for file in Path("report").rglob("*.*")] == ["mine"]
+    Path("report/tables/summary.tex").rename("report/tables/mine.tex")
+    assert cells() == cells()
+    assert Path("report/tables/mine.tex").read_text() == "mine"
+
+
+def test_a_true_zero_is_printed_in_a_matrix():
+    figure = mosaic([("", np.array([[0.0, np.nan], [0.4, 50]]), ["1", "2"])], "", "", "", top=100)
+    assert [text.get_text() for text in figure.axes[0].texts] == ["", "0", "0", "50"]
 
 
 def test_a_usual_value_is_said_once_and_the_exception_is_labelled(add, cells):
@@ -200,6 +268,11 @@ def test_published_value_stands_only_beside_the_papers_settings(add, overrides, 
     add(overrides, [1.0], **FULL)
     (group,) = pool(collect([Path("runs")])[0])
     assert published(group).get("acc") == acc
+
+
+def test_published_value_does_not_stand_beside_an_edited_method(add):
+    add("method=der", [1.0], code={"cba_lightning.methods.der": "0123456789abcdef"}, **FULL)
+    assert published(*pool(collect([Path("runs")])[0])) == {}
 
 
 def test_published_value_is_shown_but_not_beside_a_subset(add, cells):

@@ -1,17 +1,16 @@
 import json
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 
-from cba_lightning import UserError, compose, load_result
+from cba_lightning import UserError, compose, load_classifier, load_result
 from cba_lightning.config.checks import check
 from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.learner import Learner
 from cba_lightning.runs.identity import run_name
-from cba_lightning.training import provenance
 from cba_lightning.training.plan import plan_run
-from tests.support import ROOT, outcome, train
+from tests.support import COLOURS, ROOT, outcome, train, write_colour_classes
 
 
 def plan(*overrides, config_dir=None):
@@ -31,6 +30,8 @@ def name(*overrides, config_dir=None):
         ("method=er", "method=er cba.lr=0.5"),
         ("method=sgd", "method=sgd buffer=7 replay.batch_size=3 memory=balanced"),
         ("method=er_las", "method=er_las method.tau=1"),
+        ("", "data.test_share=0.5 data.skip_unreadable=true eval.shrinkage=3 eval.average_rate=1"),
+        ("method=joint", "method=joint stream.blur=30"),
         ("augment=strong", "augment=strong augment.padding=3"),
         ("", "logger=csv +trainer.profiler=simple +trainer.detect_anomaly=true"),
         ("eval.predict=average+discriminant", "eval.predict=discriminant+batchnorm+average"),
@@ -64,41 +65,18 @@ def test_a_setting_added_later_keeps_earlier_names():
 def test_the_published_results_keep_their_names():
     for folder in (ROOT / "experiments/results").iterdir():
         result = load_result(folder)
-        assert run_name(result.config, result.data_fingerprint, None) == folder.name
+        if result.finished_at is None:
+            assert run_name(result.config, result.data_fingerprint, None) == folder.name
+            assert result.code == {}
 
 
-def test_a_users_method_source_is_part_of_the_run_and_its_helpers_are_watched(tmp_path):
-    (tmp_path / "method").mkdir()
-    (tmp_path / "method/mine.yaml").write_text("_target_: edited.Mine\nname: <b>x</b>/..\n")
-    source = "import helper\nfrom cba_lightning.methods.er import ER\nclass Mine(ER): ...\n"
-
-    def planned(source, helper):
-        (tmp_path / "edited.py").write_bytes(source.encode())
-        (tmp_path / "helper.py").write_text(helper)
-        return plan("method=mine", config_dir=tmp_path)
-
-    try:
-        first = planned(source, "")
-        assert first.folder.path.name.startswith("_b_x_b_-digits")
-        assert planned(source.replace("\n", "\r\n"), "").folder == first.folder
-        assert planned(source + "# edited\n", "").folder != first.folder
-        helped = planned(source, "RATE = 2\n")
-        assert (helped.folder, helped.sources != first.sources) == (first.folder, True)
-    finally:
-        del sys.modules["edited"], sys.modules["helper"]
-
-
-def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch, caplog):
+def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch):
     first = train(*tiny)
     files = sorted(file.name for file in first.folder.glob("[!.]*"))
     assert files == ["predictor.safetensors", "result.json"]
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "learn", lambda *_: pytest.fail("trained again"))
         assert train(*tiny) == first
-        assert "code has changed" not in caplog.text
-        patch.setattr(provenance, "_package_digest", lambda: "other")
-        assert train(*tiny) == first
-        assert "code has changed" in caplog.text
     again = train(*tiny, "rerun=true")
     assert outcome(again) == outcome(first)
     assert load_result(first.folder).seconds == again.seconds != first.seconds
@@ -118,3 +96,20 @@ def test_a_result_from_a_later_release_is_refused():
     Path("result.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="format 2, from a later release"):
         load_result(".")
+
+
+def test_renamed_classes_are_another_run(tiny, tmp_path):
+    def trained(*names):
+        colours = dict(zip(names, COLOURS.values(), strict=False))
+        root = write_colour_classes(tmp_path / "-".join(names), colours)
+        return train(*tiny, f"data.root={root}", "stream.tasks=1")
+
+    first, second = trained("a_healthy", "b_sick"), trained("a_sick", "b_healthy")
+    assert first.data_fingerprint == second.data_fingerprint
+    assert load_classifier(second.folder).classes == ["a_sick", "b_healthy"]
+
+
+def test_the_share_held_out_counts_where_there_is_no_test_split(tiny, colours):
+    root = shutil.copytree(colours / "train", "photos")
+    one, other = (train(*tiny, f"data.root={root}", f"data.test_share={s}") for s in (0.2, 0.5))
+    assert (one.images["test"], other.images["test"]) == (12, 30)

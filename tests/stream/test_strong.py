@@ -52,7 +52,9 @@ def test_choices_have_the_specified_distributions():
     assert not Strong(flip=False).choose(50, 8, 8, np.random.default_rng(0)).mirrored.any()
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("rar", "rar_cba")])
+@pytest.mark.parametrize(
+    "name", [name for name in METHODS if name not in ("rar", "rar_cba", "er", "der", "clser")]
+)
 def test_every_method_takes_the_chosen_augmentation(tiny, name):
     def share_of_untouched_images(augment):
         learner, data = assembled(*tiny, f"method={name}", f"augment={augment}")

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cba_lightning import UserError, compose, load_result, run
-from cba_lightning.training import provenance
+from cba_lightning import Learner, UserError, compose, hardware, load_result, run
 from tests.support import PLUGINS, command, finish, outcome, signal_after, start, train, wait_for
 
 
@@ -42,12 +41,35 @@ def test_stopped_after_every_step_in_turn_with_dropout(tiny, stopping):
     assert outcome(broken) == outcome(run(config))
 
 
-def test_a_stopped_run_says_so_and_warns_if_the_code_changed(tiny, checkpoint, monkeypatch, caplog):
+def test_a_stopped_run_says_so(tiny, checkpoint):
     assert json.loads(checkpoint.with_name("status.json").read_text())["state"] == "stopped"
-    monkeypatch.setattr(provenance, "_package_digest", lambda: "other")
     assert train(*tiny).steps == 15
-    assert "The code has changed since the checkpoint" in caplog.text
     assert not checkpoint.exists()
+
+
+def test_a_run_keeps_its_precision_on_other_hardware(tiny, monkeypatch):
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: False)
+    unbroken = train(*tiny, "precision=auto", "out=unbroken")
+    signal_after(monkeypatch, [7])
+    with pytest.raises(SystemExit):
+        train(*tiny, "precision=auto")
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
+    resumed = train(*tiny, "precision=auto")
+    assert (resumed.environment["precision"], outcome(resumed)) == ("fp32", outcome(unbroken))
+
+
+def test_a_damaged_checkpoint_is_kept_until_a_rerun_is_asked_for(tiny, checkpoint):
+    checkpoint.write_bytes(checkpoint.read_bytes()[:100])
+    with pytest.raises(UserError, match="rerun=true starts the run afresh"):
+        train(*tiny)
+    assert checkpoint.exists()
+    assert outcome(train(*tiny, "rerun=true")) == outcome(train(*tiny, "out=unbroken"))
+
+
+def test_a_real_allocator_failure_names_the_settings_to_lower(tiny, monkeypatch):
+    monkeypatch.setattr(Learner, "learn", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match=r"out of memory\. Lower data\.size"):
+        train(*tiny)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -5,7 +5,9 @@ import struct
 from pathlib import Path
 
 import pytest
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
 from cba_lightning import UserError, workspace
 from tests.support import command, signal_after, train
@@ -110,6 +112,46 @@ def test_a_resumed_run_keeps_its_id_and_its_curve(tiny, monkeypatch):
     assert first["run"].run_id == second["run"].run_id
     curve = series(first, "loss/total") + series(second, "loss/total")
     assert curve == [(row["images"], row["loss/total"]) for row in result.curves]
+
+
+def test_the_callers_own_run_gets_the_settings_and_stays_open(tiny):
+    with wandb.init(mode="offline", settings=wandb.Settings(silent=True, console="off")) as own:
+        result = train(*tiny, "wandb.mode=auto")
+        assert wandb.run is own
+        assert (own.config["label"], own.summary["acc"]) == ("er_cba", result.acc)
+
+
+def test_wandbs_own_variables_hold_unless_a_setting_is_given(tiny, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    train(*tiny, "wandb.mode=auto")
+    assert not Path("runs/wandb").exists()
+    for seed, more, project in ((1, [], "theirs"), (2, ["wandb.project=given"], "given")):
+        (part,) = logged(train(*tiny, f"seed={seed}", "wandb.mode=offline", *more).folder)
+        assert part["run"].project == project
+
+
+def test_an_upload_that_stalls_is_given_up_and_the_result_stands(tiny, monkeypatch, caplog):
+    real = wandb.Run.finish
+
+    def stalled(run, **options):
+        limited = run.settings.finish_timeout > 0 and run.settings.finish_timeout_raises
+        real(run, **options)
+        raise TimeoutError if limited else pytest.fail("It would wait for ever.")
+
+    monkeypatch.setattr(wandb.Run, "finish", stalled)
+    assert (train(*tiny, "wandb.mode=offline").folder / "result.json").exists()
+    assert Path(caplog.text.partition("wandb sync ")[2].strip()).is_dir()
+
+
+def test_a_server_that_refuses_the_workspace_gives_a_message(monkeypatch):
+    def refused(*_):
+        raise WandbApiFailedError("403")
+
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.save", refused)
+    with pytest.raises(SystemExit, match="did not save the workspace: 403"):
+        workspace.main(["team"])
 
 
 def test_a_shortened_run_is_tagged_and_has_no_final_figures(tiny):

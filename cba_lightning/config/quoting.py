@@ -1,0 +1,31 @@
+"""Hydra's grammar reads `2024_01_15` as a number, and refuses `~` and accents outside quotes."""
+
+import re
+from collections.abc import Iterable
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_PATHS = ("data.root", "data.cache", "out")
+_READ_AS_TYPED = re.compile(
+    r"(?!(true|false|inf|nan)$)[a-z/][\w/.-]*|null", re.ASCII | re.IGNORECASE
+)
+_READABLE = re.compile(r"[\w /\\.:+*@%$?|-]*", re.ASCII)
+
+
+def quote_values(overrides: Iterable[str]) -> list[str]:
+    """A path is taken as typed, and any other plain value is made readable. Commas still sweep."""
+
+    def quote(override: str) -> str:
+        key, equals, value = override.partition("=")
+        is_path = key.lstrip("+") in _PATHS
+        if not equals or re.search(r"^['\"]|\$\{" if is_path else r"['\"(\[{]", value):
+            return override
+        plain = _READ_AS_TYPED if is_path else _READABLE
+        parts = (part if plain.fullmatch(part) else quoted(part) for part in value.split(","))
+        return f"{key}={','.join(parts)}"
+
+    return [quote(override) for override in overrides]
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
