@@ -47,6 +47,7 @@ class BiC(Method):
     held_out: float = setting(0.1, "share of the buffer that fits the correction", above=0, below=1)
     correction_epochs: int = setting(250, "on the held-out images", least=0)
     correction_lr: float = setting(0.001, "the correction's Adam rate", above=0)
+    balance_classes: bool = setting(True, "weigh classes equally in that fit; the authors do not")
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CorrectedHead(feature_size, tasks[-1].classes.stop)
@@ -65,7 +66,8 @@ class BiC(Method):
         for index in range(1, len(sizes)):
             filled = exemplars.slots_filled(self.buffer.capacity, sizes[:index])
             held = self._held_out_of(filled)
-            mixes.append(Mix(filled - held, withheld=min(held, sizes[index] - 1)))
+            # A small task gives up no larger a share of its images than the buffer does.
+            mixes.append(Mix(filled - held, withheld=min(held, int(sizes[index] * self.held_out))))
         return mixes
 
     def _held_out_of(self, filled: int) -> int:
@@ -94,9 +96,10 @@ class BiC(Method):
         }
 
     def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
-        if data.task.index:
+        # Fitted to old images alone, the correction would only suppress the new classes.
+        if len(data.withheld):
             held = self.buffer.contents()[-self._held_out_of(len(self.buffer)) :]
-            self._fit_correction([part for part in (held, data.withheld) if len(part)], rng)
+            self._fit_correction([held, data.withheld], rng)
         self.previous.copy_from(self.model)
 
         # From the task's own images: the authors' code samples the merged stream, old ones too.
@@ -116,13 +119,28 @@ class BiC(Method):
             logits = self.head(features)[:, self.task.seen].cpu()
         labels = torch.from_numpy(np.concatenate([images.labels for images in held_out]))
         old, new = logits[:, self.task.old], logits[:, self.task.new]
+        weights = _balancing(labels, self.task) if self.balance_classes else torch.ones(len(labels))
         correction = torch.tensor([1.0, 0.0], requires_grad=True)
         optimizer = torch.optim.Adam([correction], self.correction_lr)
         for _ in range(self.correction_epochs):
             for rows in torch.from_numpy(rng.permutation(len(labels))).split(_CORRECTION_BATCH):
                 scale, shift = correction
                 corrected = torch.cat([old[rows], scale * new[rows] + shift], dim=1)
+                losses = F.cross_entropy(corrected, labels[rows], reduction="none")
                 optimizer.zero_grad()
-                F.cross_entropy(corrected, labels[rows]).backward()
+                (weights[rows] * losses).mean().backward()
                 optimizer.step()
         self.head.correct(self.task.new, *correction.tolist())
+
+
+def _balancing(labels: Tensor, task: Task) -> Tensor:
+    """A weight for each image, 1 on average, under which every class counts the same.
+
+    A small held-out set misses classes. Their share goes to the other old, or the other new,
+    classes, since the ratio of old to new is what the correction learns.
+    """
+    weights = 1 / labels.bincount()[labels]
+    is_old = labels < task.classes.start
+    weights[is_old] *= task.classes.start / weights[is_old].sum()
+    weights[~is_old] *= len(task.classes) / weights[~is_old].sum()
+    return weights / weights.mean()

@@ -1,6 +1,7 @@
 """iCaRL (Rebuffi et al., 2017): sigmoid distillation, herded exemplars, nearest-mean prediction."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,11 +15,15 @@ from cba_lightning.methods.teacher import Teacher
 from cba_lightning.methods.traits import Traits
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import euclidean_mean_head, fit_to_buffer
+from cba_lightning.settings import setting
 from cba_lightning.stream.batches import Mix, TaskData
 
 
+@dataclass(eq=False)
 class ICaRL(Method):
     traits = Traits(buffer="per_class", tasks="disjoint", offline=True)
+
+    sum_classes: bool = setting(True, "sum the loss over classes; false takes the authors' mean")
 
     def setup(self) -> None:
         self.previous = Teacher(self.model)
@@ -44,7 +49,10 @@ class ICaRL(Method):
         targets = (output.labels[:, None] == classes).to(logits.dtype)
         if task.index:
             targets[:, task.old] = output.extras["previous_logits"][:, task.old].sigmoid()
-        return {"stream": F.binary_cross_entropy_with_logits(logits, targets)}
+        mean = F.binary_cross_entropy_with_logits(logits, targets)
+        # Summed, a logit's gradient is probability minus target, as in a softmax cross-entropy,
+        # so the same rate suits both. The authors' mean divides it by the classes seen.
+        return {"stream": mean * len(classes) if self.sum_classes else mean}
 
     def end_task(self, data: TaskData, rng: np.random.Generator) -> None:
         self.previous.copy_from(self.model)

@@ -1,7 +1,7 @@
 """LUCIR (Hou et al., 2019): a cosine head, feature distillation, and a margin for old classes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from cba_lightning.stream.batches import Mix, TaskData
 from cba_lightning.stream.tasks import Task
 
 _TUNING_BATCH = 32
+_LossOfSlots = Callable[[np.ndarray], Tensor]
 
 
 class CosineHead(nn.Module):
@@ -56,6 +57,7 @@ class LUCIR(Method):
     rivals: int = setting(2, "highest cosines outside the old classes", least=1)
     tuning_epochs: int = setting(20, "on the buffer, at each task's end", least=0)
     tuning_lr: float = setting(0.01, "a tenth of it for the second half", above=0)
+    plain_tuning: bool = setting(True, "no margin and no augmentation; the authors have both")
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CosineHead(feature_size, tasks)
@@ -118,21 +120,38 @@ class LUCIR(Method):
         self.previous.copy_from(self.model)
 
     def _tune_head(self, rng: np.random.Generator) -> None:
-        """Train the new rows and the scale on the balanced buffer.
-
-        The feature distillation has no gradient on the head, so it is left out.
-        """
+        """Train the new rows and the scale on the balanced buffer."""
         learned = [self.head.rows[self.task.index], self.head.scale]
         optimizer = torch.optim.SGD(learned, self.tuning_lr)
         stored = self.buffer.contents()
+        loss_of = self._plain_loss(stored) if self.plain_tuning else self._authors_loss(stored, rng)
         for epoch in range(self.tuning_epochs):
             # The authors' code lowers the rate after 10 steps, where 10 epochs were meant.
             if epoch == math.ceil(self.tuning_epochs / 2):
                 optimizer.param_groups[0]["lr"] /= 10
-            for images, labels in stored[rng.permutation(len(stored))].batches(_TUNING_BATCH):
-                with torch.no_grad(), frozen_statistics(self.model):
-                    features = self.model.features(self.augment(images, rng))
-                terms = self._head_terms(features, self.head(features), labels)
+            order = rng.permutation(len(stored))
+            for start in range(0, len(order), _TUNING_BATCH):
                 optimizer.zero_grad()
-                torch.stack(list(terms.values())).sum().backward(inputs=learned)
+                loss_of(order[start : start + _TUNING_BATCH]).backward(inputs=learned)
                 optimizer.step()
+
+    def _plain_loss(self, stored: ImageSet) -> _LossOfSlots:
+        """Cross-entropy alone, on features that are encoded once.
+
+        The margin pushes the new rows away from old images, and is hardly ever satisfied. The
+        buffer has too few new images to pull them back, so the new classes would go unpredicted.
+        """
+        features, labels = self.model.features_of(stored), self.buffer.labels
+        return lambda slots: F.cross_entropy(self.head(features[slots]), labels[slots])
+
+    def _authors_loss(self, stored: ImageSet, rng: np.random.Generator) -> _LossOfSlots:
+        """The training loss, less the feature distillation, which has no gradient on the head."""
+
+        def loss_of(slots: np.ndarray) -> Tensor:
+            images, labels = stored[slots].load()
+            with torch.no_grad(), frozen_statistics(self.model):
+                features = self.model.features(self.augment(images, rng))
+            terms = self._head_terms(features, self.head(features), labels)
+            return torch.stack(list(terms.values())).sum()
+
+        return loss_of

@@ -9,7 +9,15 @@ import torch
 from torch.nn import functional as F
 
 from cba_lightning.models.batchnorm import counted
-from tests.support import assembled, assert_same_state, copied_state, fit
+from tests.support import (
+    COLOURS,
+    assembled,
+    assert_same_state,
+    copied_state,
+    fit,
+    train,
+    write_colour_classes,
+)
 
 
 def until_task_end(learner, data, task, hook="end_task"):
@@ -97,10 +105,11 @@ def test_quotas_and_the_slots_that_the_stream_names(tiny, name, slots):
         named = [slot for batch in own for slot in batch.slots]
         held = max(1, len(learner.buffer) // 10) if name == "bic" and task.index else 0
         mixed = 0 if name == "ssil" else len(learner.buffer) - held
-        assert len(own) == (20 - held + mixed) // 4
+        withheld = min(held, 2)
+        assert len(own) == (20 - withheld + mixed) // 4
         assert len(set(named)) == len(named)
         assert set(named) <= set(range(mixed))
-        assert len(own[0].data.withheld) == held
+        assert len(own[0].data.withheld) == withheld
 
         fit(learner, own)
         images, labels = stored(learner.buffer)
@@ -133,6 +142,19 @@ def test_exemplars_are_herded_and_the_best_stay(tiny, name):
     assert torch.equal(images[labels == 3], candidates[chosen])
 
 
+@pytest.mark.parametrize(("settings", "divisor"), [([], 1), (["method.sum_classes=false"], 4)])
+def test_icarl_sums_its_loss_over_the_classes_seen(tiny, settings, divisor):
+    learner, data = assembled(*tiny, "method=icarl", "log_every=1", *settings)
+    outputs, loss = last_outputs(learner, list(data.stream)[:8])
+    output, total = outputs["stream"], 0
+    for image, label in enumerate(output.labels.tolist()):
+        taught = output.extras["previous_logits"][image, :2].sigmoid().tolist()
+        for index, target in enumerate([*taught, label == 2, label == 3]):
+            chance = output.logits[image, index].sigmoid().item()
+            total -= target * math.log(chance) + (1 - target) * math.log(1 - chance)
+    assert loss == pytest.approx(total / len(output.labels) / divisor, rel=1e-5)
+
+
 def test_icarl_predicts_the_nearest_class_mean(tiny):
     learner, data = assembled(*tiny, "method=icarl")
     fit(learner, [batch for batch in data.stream if batch.task.index < 2])
@@ -161,16 +183,21 @@ def test_lucir_starts_new_rows_at_their_mean_direction(tiny):
         )
 
 
-def test_lucir_tunes_only_the_new_rows_and_the_scale(tiny):
-    learner, data = assembled(*tiny, "method=lucir", "augment.padding=0", "augment.flip=false")
+@pytest.mark.parametrize("plain", [True, False])
+def test_lucir_tunes_only_the_new_rows_and_the_scale(tiny, plain):
+    authors = ("method.plain_tuning=false", "augment.padding=0", "augment.flip=false")
+    learner, data = assembled(*tiny, "method=lucir", *(() if plain else authors))
     task_data, end_task = until_task_end(learner, data, task=1)
     backbone, model = copied_state(learner.model.backbone), copy.deepcopy(learner.model)
+    before = learner.passes.counts["forward"]
     end_task(task_data, np.random.default_rng(0))
     assert_same_state(learner.model.backbone, backbone)
+    # Herding reads the task's 20 images, and the buffer holds 12.
+    assert learner.passes.counts["forward"] - before == 20 + 12 * (1 if plain else 20)
 
     # The buffer is one batch, so its order does not matter.
     images, labels = stored(learner.buffer)
-    features = F.normalize(model.features(images).detach())
+    features = F.normalize(model.train(not plain).features(images).detach())
     weight, scale = model.head.weight.detach().requires_grad_(), model.head.scale
     for epoch in range(20):
         cosines = features @ F.normalize(weight).T
@@ -180,7 +207,9 @@ def test_lucir_tunes_only_the_new_rows_and_the_scale(tiny):
             if label < 2
             for rival in row[2:].sort().values[-2:]
         ]
-        loss = F.cross_entropy(scale * cosines, labels) + sum(margins) / len(margins)
+        loss = F.cross_entropy(scale * cosines, labels)
+        if not plain:
+            loss += sum(margins) / len(margins)
         on_weight, on_scale = torch.autograd.grad(loss, [weight, scale])
         rate = 0.01 if epoch < 10 else 0.001
         weight.data[2:4] -= rate * on_weight[2:4]
@@ -199,12 +228,22 @@ def test_weight_decay_spares_lucirs_frozen_rows(tiny):
     assert same == [True, False, True]
 
 
-def test_bic_fits_a_scale_and_a_shift_to_the_held_out_images(tiny):
-    learner, data = assembled(*tiny, "method=bic", "buffer=40")
+def mean_over_classes(losses, labels, classes):
+    return torch.stack(
+        [losses[labels == label].mean() for label in classes if label in labels]
+    ).mean()
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_bic_fits_a_scale_and_a_shift_to_the_held_out_images(tiny, balanced):
+    settings = [] if balanced else ["method.balance_classes=false"]
+    learner, data = assembled(*tiny, "method=bic", "buffer=40", *settings)
     task_data, end_task = until_task_end(learner, data, task=2)
     head, backbone = learner.model.head, copied_state(learner.model.backbone)
     assert (head.scale.tolist(), head.shift.tolist()) == ([1] * 6, [0] * 6)
     assert learner.method.previous.network.head.scale.ne(1).tolist() == [0, 0, 1, 1, 0, 0]
+    # Of the held-out old classes, let one be missing and another come twice.
+    stored(learner.buffer)[1][-4:] = torch.tensor([0, 0, 1, 3])
     held = zip(stored(learner.buffer), task_data.withheld.load(), strict=True)
     images, labels = (torch.cat([old[-4:], new]) for old, new in held)
     logits = head(eval_features(learner.model, images)).detach()
@@ -216,11 +255,42 @@ def test_bic_fits_a_scale_and_a_shift_to_the_held_out_images(tiny):
     for _ in range(250):
         optimizer.zero_grad()
         corrected = torch.cat([logits[:, :4], logits[:, 4:] * scale + shift], dim=1)
-        F.cross_entropy(corrected, labels).backward()
+        losses = F.cross_entropy(corrected, labels, reduction="none")
+        old, new = (mean_over_classes(losses, labels, side) for side in (range(4), range(4, 6)))
+        ((4 * old + 2 * new) / 6 if balanced else losses.mean()).backward()
         optimizer.step()
     expected = torch.cat([logits[:, :4], logits[:, 4:] * scale + shift], dim=1)
     assert abs(shift.item()) > 0.01
     torch.testing.assert_close(learner.method.predictor().snapshot()(images), expected)
+
+
+def bic_on_two_tasks(tiny, root, sizes):
+    """Settings for tasks of these numbers of images, with 500 slots."""
+    for names, size in zip((("blue", "cyan"), ("red", "yellow")), sizes, strict=True):
+        write_colour_classes(root, {name: COLOURS[name] for name in names}, train=size // 2)
+    return (*tiny, f"data.root='{root}'", "method=bic", "stream.tasks=2", "buffer=500")
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_bic_trains_on_nine_tenths_of_a_small_task(tiny, tmp_path, balanced):
+    settings = (
+        *bic_on_two_tasks(tiny, tmp_path / "uneven", (600, 50)),
+        "stream.batch_size=5",  # Leaves no short batch to drop.
+        f"method.balance_classes={balanced}",
+    )
+    batches = [batch for batch in assembled(*settings)[1].stream if batch.task.index]
+    assert sum(len(batch.images) for batch in batches) == 45
+    assert len(batches[0].data.withheld) == 5
+    assert min(train(*settings).accuracy_matrix[-1]) > 50
+
+
+def test_bic_does_not_correct_a_task_that_can_spare_no_image(tiny, tmp_path):
+    learner, data = assembled(*bic_on_two_tasks(tiny, tmp_path / "uneven", (20, 8)))
+    batches = list(data.stream)
+    fit(learner, batches)
+    head = learner.model.head
+    assert len(batches[-1].data.images) == 8
+    assert (head.scale.tolist(), head.shift.tolist()) == ([1] * 4, [0] * 4)
 
 
 def last_outputs(learner, batches):

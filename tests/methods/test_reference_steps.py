@@ -45,7 +45,8 @@ def assert_matches(actual, expected):
 
 
 def build(name, given):
-    config = check(compose(f"method={name}"))
+    authors_form = ["method.sum_classes=false"] if name == "icarl" else []
+    config = check(compose(f"method={name}", *authors_form))
     draws = [given[role] for role in DRAWS if role in given]
     rows = [row for batch in [given["stream"], *draws] for row in batch["features"]]
     adaptor = BiasAdaptor(8, width=6, lr=0.01) if config.cba["enabled"] else None
