@@ -25,7 +25,7 @@ _LEFTOVER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _RUN_NAME = re.compile(r"\w+-\w+-.*s\d+-[0-9a-f]{10}")
-_MARKS = {"wandb": "*run-*", "decoded": "*-*.lock"}
+_MARKS = {"wandb": "*run-*/*.wandb", "decoded": "*-*.lock"}
 
 
 def is_leftover(name: str) -> bool:
@@ -35,9 +35,11 @@ def is_leftover(name: str) -> bool:
 def is_own_output(folder: Path) -> bool:
     """A report, a run, W&B's files or the cache; or a folder that holds nothing but these."""
     name = folder.name
-    is_in_report = name in ("figures", "tables") and os.path.exists(folder.parent / REPORT_MANIFEST)
-    if is_in_report or _RUN_NAME.fullmatch(name):
+    if _RUN_NAME.fullmatch(name):
         return True
+    if name in ("figures", "tables") and (manifest := folder.parent / REPORT_MANIFEST).is_file():
+        images = {f"{name}/{file.name}" for file in folder.rglob("*") if is_image(file.name)}
+        return images <= set(manifest.read_text().splitlines())
     if name in _MARKS:
         return any(folder.glob(_MARKS[name]))
     found = False

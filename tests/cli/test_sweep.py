@@ -144,10 +144,12 @@ def test_a_killed_submitit_job_does_not_end_the_sweep(tiny):
 
 @pytest.mark.slow
 def test_optunas_search_goes_on_after_a_diverged_trial(tiny):
-    sweeper = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
-    limits = ("hydra.sweeper.n_trials=3", "hydra.sweeper.max_failure_rate=1.0")
-    command("-m", *tiny, *sweeper, *limits, "optimizer.lr=0.01,1e30,0.03")
-    assert len(list(Path("runs").glob("*/result.json"))) == 2
+    sweeper = ("hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_jobs=1")
+    limits = ("hydra.sweeper.n_trials=6", "hydra.sweeper.max_failure_rate=1.0")
+    done = command("-m", *tiny, *sweeper, *limits, "optimizer.lr=0.01,1e30")
+    assert "ACC" in done.stdout
+    (failed,) = Path("runs").glob("*/status.json")
+    assert "is not finite" in failed.read_text()
 
 
 def seat_of_a_new_worker(folder):

@@ -321,7 +321,8 @@ def test_the_products_own_output_is_never_data(root, tiny, monkeypatch):
     monkeypatch.chdir(root / "train")
     settings = (*tiny, "data.root=.", "data.cache=cache", "out=results", "wandb.mode=offline")
     first = train(*settings, "logger=csv")
-    for name in ("paper/.written", "paper/index.html", "paper/figures/anytime-1.png"):
+    for name in ("paper/index.html", "paper/figures/anytime-1.png"):
         put(Path(name), png(root))
+    Path("paper/.written").write_text("index.html\nfigures/anytime-1.png")
     assert train(*settings) == first
     assert first.classes == list(CLASSES)

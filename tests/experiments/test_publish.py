@@ -28,7 +28,7 @@ def test_a_published_result_has_no_path_and_still_counts_as_finished(tiny, tmp_p
 
 @pytest.mark.slow
 def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
-    with hydra_session():
+    with hydra_session(GRIDS):
         names = ",".join(file.stem for file in GRIDS.glob("experiment/*.yaml"))
         jobs = Sweep([f"experiment={names}"], GRIDS)._expand()
     configs = [stored_settings(check(compose(*job, config_dir=GRIDS))) for job in jobs]
