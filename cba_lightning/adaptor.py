@@ -37,7 +37,9 @@ class Adaptor(nn.Module, ABC):
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.lr)
+        # Fused, Adam counts its steps on the GPU, so that a CUDA graph can hold it.
+        on_gpu = all(weight.is_cuda for weight in self.parameters())
+        return torch.optim.Adam(self.parameters(), lr=self.lr, fused=on_gpu or None)
 
     def forward(self, logits: Tensor) -> Tensor:
         """Raw logits (B, C) to adapted logits (B, C)."""
@@ -66,7 +68,11 @@ class Adaptor(nn.Module, ABC):
         return self.optimizer.state_dict()
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state)
+        # The state may come from another device, where Adam is fused or is not.
+        fused = {"fused": self.optimizer.defaults["fused"]}
+        counted = {n: one | {"step": one["step"].cpu()} for n, one in state["state"].items()}
+        groups = [group | fused for group in state["param_groups"]]
+        self.optimizer.load_state_dict({"state": counted, "param_groups": groups})
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
@@ -78,6 +84,8 @@ class Adaptor(nn.Module, ABC):
 
 class BiasAdaptor(Adaptor):
     """The paper's: the offset is an MLP of `softmax(z)`."""
+
+    capture = "once"
 
     def __init__(
         self, classes: int, width: int = 256, lr: float = 0.001, virtual_lr: float = 0.03

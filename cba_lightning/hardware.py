@@ -1,27 +1,39 @@
-"""The device and precision of a run, and moving host-made choices onto that device."""
+"""The device and precision of a run, and the memory that it takes."""
 
 import contextlib
 import ctypes
+import gc
+import logging
 import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from cba_lightning import gpu
 from cba_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_allocated_before_the_run: dict[torch.device, int] = {}
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cpu":
-        return device
-    index = device.index or 0
-    if index >= torch.cuda.device_count():
-        raise UserError(f"device={name}: PyTorch sees no such GPU. Use device=auto.")
+    """`auto` falls back to the CPU only where there is no GPU to be had, and none was asked for."""
+    if name == "cpu":
+        return torch.device("cpu")
+    problem, count = gpu.driver_problem(), torch.cuda.device_count()
+    if name == "auto" and (problem or not count) and not gpu.is_allocated():
+        if problem:
+            log.warning("%s Until then, this runs on the CPU.", problem)
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if not problem and index >= count:
+        problem = f"torch {torch.__version__} sees {count or 'no'} GPU{'s' * (count > 1)}."
+    if problem := problem or gpu.kernel_problem(index):
+        asked = "This job has a GPU" if name == "auto" and gpu.is_allocated() else f"device={name}"
+        raise UserError(f"{asked}: {problem} device=cpu runs without one.")
     return torch.device("cuda", index)
 
 
@@ -57,25 +69,19 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
-    """Count peak memory afresh, and afterwards restore the flags that a run or Lightning sets."""
-    search = torch.backends.cudnn.benchmark
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+def running_on(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+    """Count peak memory afresh, set a GPU's flags, and afterwards restore the caller's."""
+    with torch.cuda.device(device.index if device.type == "cuda" else -1), gpu.restored_flags():
         if device.type == "cuda":
+            gpu.set_flags(deterministic)
+            gc.collect()  # An earlier run's objects refer to each other, and hold its tensors.
             torch.cuda.reset_peak_memory_stats(device)
-            torch.backends.cudnn.benchmark = True
+            _allocated_before_the_run[device] = torch.cuda.memory_allocated(device)
         elif platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
             with contextlib.suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.benchmark = search
-            if deterministic != torch.are_deterministic_algorithms_enabled():  # Slow to set.
-                torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        yield
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -85,16 +91,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """Peak tensor memory on a GPU; peak resident memory of the process on a CPU."""
+    """On a GPU, of the run's own tensors. On a CPU, the resident memory of the process."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
+        others = _allocated_before_the_run.get(device, 0)
+        return (torch.cuda.max_memory_allocated(device) - others) / 2**20
     if sys.platform == "win32":
         return 0.0
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)

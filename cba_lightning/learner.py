@@ -13,19 +13,20 @@ from torch.optim import Optimizer
 
 from cba_lightning.adaptor import Adaptor, Head, gradient_alignment
 from cba_lightning.errors import UserError
-from cba_lightning.hardware import to_device
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.memory.policies import Policy
 from cba_lightning.methods.base import Batches, Context, Method, Outputs, Terms
 from cba_lightning.methods.batches import Batch, Output, Step
+from cba_lightning.methods.traits import own_capture
 from cba_lightning.models.backbones import feature_size_of
 from cba_lightning.models.batchnorm import frozen_statistics
 from cba_lightning.models.classifier import Classifier, Encoding
 from cba_lightning.models.cost import PassCounter
 from cba_lightning.seeds import generator, restored_globals, seed_globals
-from cba_lightning.stream.augment import Augmentation, unaugmented
+from cba_lightning.stream.augment import Augmentation, Unaugmented
 from cba_lightning.stream.batches import TaskData
 from cba_lightning.stream.tasks import Task
+from cba_lightning.transfer import Transfer, to_device
 
 Backward = Callable[[Tensor], Any]
 Encoded = dict[str, tuple[Batch, Encoding]]
@@ -81,7 +82,7 @@ class Learner(nn.Module):
         self.draw_size, self.outer_draw_size = draw_size, outer_draw_size
         self.outer_period = outer_period
         self.steps = self.steps_in_task = 0
-        self._logged: Logged = []
+        self.logged: Logged = []
 
         feature_size = feature_size_of(backbone, image_shape)
         known = tasks or [Task(0, range(classes))]
@@ -93,8 +94,9 @@ class Learner(nn.Module):
         # Before `setup`, so that the copies a method makes there are counted too.
         self.passes = PassCounter()
         backbone.register_forward_hook(self.passes)
+        augment = augment or Unaugmented()
         method.context = Context(
-            self.model, self.buffer, classes, feature_size, augment or unaugmented, self._log, tasks
+            self.model, self.buffer, classes, feature_size, augment, self._log, tasks
         )
         self._enter(known[0])
         with restored_globals(), self.passes.paused():
@@ -110,13 +112,17 @@ class Learner(nn.Module):
         task: Task,
         optimizer: Optimizer,
         backward: Backward = Tensor.backward,
+        update: Callable[[Prepared, Optimizer, Backward], Outputs] | None = None,
     ) -> Logged:
-        """Train on a stream batch, and return the values that were logged, by name."""
-        prepared = self.prepare(images, labels, task)
-        outputs = self.update(prepared, optimizer, backward)
+        """Train on a stream batch, and return the values that were logged, by name.
+
+        update: a stand-in for the learner's own, such as a replay of it.
+        """
+        update, prepared = update or self.update, self.prepare(images, labels, task)
+        outputs = update(prepared, optimizer, backward)
         for _ in range(self.updates - 1):
             again = Prepared(prepared.step, _present(self.method.batches(prepared.step)), {})
-            self.update(again, optimizer, backward)
+            update(again, optimizer, backward)
         self.finish(prepared, outputs)
         return self.take_logged()
 
@@ -125,18 +131,22 @@ class Learner(nn.Module):
         host_labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
         self._check(images, host_labels)
         self._enter(task)
-        device = self.buffer.labels.device
+        transfer = Transfer(self.buffer.labels.device, gathering=bool(own_capture(self.method)))
+        buffer_rng = generator(self.seed, "buffer", self.steps)
+        foresees = transfer.gathering and self.method.traits.buffer == "reservoir"
         step = Step(
-            images.to(device, non_blocking=True),
-            to_device(host_labels.astype(np.int64), device),
+            to_device(images, transfer.device),
             index=self.steps,
             rng=generator(self.seed, "draws", self.steps),
             draw_size=self.draw_size,
             _buffer=self.buffer,
             _host_labels=host_labels,
-            _augment=self.method.augment,
+            _labels=transfer.add(host_labels.astype(np.int64)),
+            _transfer=transfer,
+            _augment=self._augmentation(),
             _stream_rng=generator(self.seed, "stream augmentation", self.steps),
-            _buffer_rng=generator(self.seed, "buffer", self.steps),
+            _buffer_rng=buffer_rng,
+            _foreseen=self.buffer.foresee(host_labels, buffer_rng, transfer) if foresees else None,
         )
         inner, outer = _present(self.method.batches(step)), {}
         if self.adaptor is not None and task.index and self.steps_in_task % self.outer_period == 0:
@@ -144,6 +154,8 @@ class Learner(nn.Module):
             for_outer = replace(step, rng=rng, _stream_rng=rng, draw_size=self.outer_draw_size)
             with torch.no_grad(), frozen_statistics(self.model):
                 outer = _present(self.method.outer_batches(for_outer))
+        transfer.send()
+        transfer.gathering = False
         return Prepared(step, inner, outer)
 
     def update(
@@ -165,18 +177,15 @@ class Learner(nn.Module):
             diagnostics["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.grad_clip)
         optimizer.step()
 
-        if "cba/outer_loss" in diagnostics:
-            offsets = torch.cat([out.logits - out.raw_logits for out in outputs.values()])
-            for name, part in (("old", self.method.task.old), ("new", self.method.task.new)):
-                if part.stop > part.start:
-                    diagnostics[f"cba/offset_{name}"] = offsets[:, part].mean()
         values = {"loss/total": loss, **{f"loss/{name}": term for name, term in terms.items()}}
-        self._logged += [(name, value.detach()) for name, value in (values | diagnostics).items()]
+        self.logged += [(name, value.detach()) for name, value in (values | diagnostics).items()]
         return outputs
 
     def finish(self, prepared: Prepared, outputs: Outputs) -> None:
         """What follows the updates: the buffer, running averages and counters."""
         with torch.no_grad():
+            if prepared.outer and outputs:
+                self._log_offsets(outputs)
             self.method.after_step(prepared.step, outputs)
         self.steps += 1
         self.steps_in_task += 1
@@ -190,7 +199,7 @@ class Learner(nn.Module):
 
     def take_logged(self) -> Logged:
         """What was logged since the last call. Tensors are still on the device."""
-        logged, self._logged = self._logged, []
+        logged, self.logged = self.logged, []
         return logged
 
     def _check(self, images: Tensor, labels: np.ndarray) -> None:
@@ -211,13 +220,26 @@ class Learner(nn.Module):
         if self.adaptor is not None:
             self.adaptor.task = task
 
+    def _augmentation(self) -> Augmentation:
+        """The run's own where the method leaves it as it is, since that may be `Planned`."""
+        is_inherited = getattr(self.method.augment, "__func__", None) is Method.augment
+        return self.method.context.augmentation if is_inherited else self.method.augment
+
+    def _log_offsets(self, outputs: Outputs) -> None:
+        # Here and not in `update`, which would then depend on the task for every method.
+        if any(name == "cba/outer_loss" for name, _ in self.logged):
+            offsets = torch.cat([out.logits - out.raw_logits for out in outputs.values()])
+            for name, part in (("old", self.method.task.old), ("new", self.method.task.new)):
+                if part.stop > part.start:
+                    self.logged.append((f"cba/offset_{name}", offsets[:, part].mean()))
+
     def _log(self, name: str, value: Tensor | float) -> None:
         if isinstance(value, Tensor) and value.numel() != 1:
             raise UserError(f"log({name!r}) takes a scalar, not shape {tuple(value.shape)}.")
         # A copy, as it is read later, and may be a counter or a weight that moves on.
         scalar = self.buffer.labels.new_empty((), dtype=torch.float64)
         scalar.fill_(value.detach().reshape(()) if isinstance(value, Tensor) else float(value))
-        self._logged.append((f"method/{name}", scalar))
+        self.logged.append((f"method/{name}", scalar))
 
     def _encode(self, batches: dict[str, Batch]) -> Encoded:
         """Neighbours with the same needs go to the backbone together, so the order is kept."""
@@ -256,12 +278,12 @@ class Learner(nn.Module):
     @contextmanager
     def _rehearsing(self) -> Iterator[None]:
         """The head and the method's loss run again, and must not count the batch or log again."""
-        kept = len(self._logged)
+        kept = len(self.logged)
         try:
             with frozen_statistics(self):
                 yield
         finally:
-            del self._logged[kept:]
+            del self.logged[kept:]
 
     def get_extra_state(self) -> dict[str, Any]:
         task = self.method.task

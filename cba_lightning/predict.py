@@ -86,6 +86,7 @@ def _predict(
     import torch
 
     from cba_lightning.datasets.decode import decode_files, describe
+    from cba_lightning.gpu import restored_flags, set_flags
     from cba_lightning.hardware import choose_device
 
     device = choose_device("auto")
@@ -96,7 +97,10 @@ def _predict(
     while chunk := list(itertools.islice(decoded, _BATCH)):
         unreadable += [f"{file} ({describe(e)})" for file, e in chunk if isinstance(e, Exception)]
         if readable := [(file, pixels) for file, pixels in chunk if isinstance(pixels, np.ndarray)]:
-            scores = classifier(torch.from_numpy(np.stack([p for _, p in readable])).to(device))
+            batch = torch.from_numpy(np.stack([pixels for _, pixels in readable]))
+            with restored_flags():
+                set_flags(deterministic=True)
+                scores = classifier(batch.to(device)).cpu()
             labels, confidences = scores.argmax(dim=1), scores.softmax(dim=1).amax(dim=1)
             for (file, _), label, confidence in zip(readable, labels, confidences, strict=True):
                 yield as_text(file), as_text(classifier.classes[label]), f"{confidence:.4f}"

@@ -123,7 +123,8 @@ class Sweep:
             launcher.n_jobs = count_workers()
         callbacks = Callbacks(self._master)
         context = HydraContext(self._loader, callbacks)
-        job = partial(run_job, self._config_dir, shares_machine)
+        asked_for_gpu = any(launcher.get(key) for key in ("gpus_per_node", "gpus_per_task"))
+        job = partial(run_job, self._config_dir, shares_machine, asked_for_gpu)
         callbacks.on_multirun_start(config=self._master, config_name="config")
         try:
             with waiting_for_each_job(launcher._target_):

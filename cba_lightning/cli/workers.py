@@ -49,14 +49,18 @@ def run_in_own_process(config: DictConfig) -> Result | None:
     return run(config)
 
 
-def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -> Outcome:
+def run_job(
+    config_dir: Path | None, shares_machine: bool, asked_for_gpu: bool, config: DictConfig
+) -> Outcome:
     import_heavy("training.runner")
-    import torch
+    from cba_lightning.gpu import count_usable
 
     show_messages()
     if config_dir:
         use_config_dir(config_dir)
-    if shares_machine and config.device in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+    if config.device == "auto" and asked_for_gpu:
+        config.device = "cuda"
+    if shares_machine and config.device in ("auto", "cuda") and (gpus := count_usable()):
         seat, _ = take_seat(Path(HydraConfig.get().sweep.dir))
         config.device = f"cuda:{seat % gpus}"
     try:
@@ -74,10 +78,11 @@ def run_job(config_dir: Path | None, shares_machine: bool, config: DictConfig) -
 
 def count_workers() -> int:
     """Two jobs for each GPU, which one job leaves half idle; else one for every four cores."""
-    import torch
     from joblib import cpu_count
 
-    return 2 * torch.cuda.device_count() or max(2, cpu_count() // 4)
+    from cba_lightning.gpu import count_usable
+
+    return 2 * count_usable() or max(2, cpu_count() // 4)
 
 
 @cache

@@ -47,6 +47,7 @@ def check_quickly(composed: DictConfig) -> Config:
     for group in PARTS:
         setattr(config, group, check_part(group, getattr(config, group)))
     config.buffer = _slots(config.buffer)
+    config.graphs = config.graphs if config.graphs == "auto" else bool(config.graphs)
     config.stream.class_order = _class_order(config.stream.class_order)
     _check_readouts(config.eval, config.backbone)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):

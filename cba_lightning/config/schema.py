@@ -128,6 +128,10 @@ class Config:
         "auto", "auto is bf16 where it is native, else fp32", choices=("auto", "fp32", "bf16")
     )
     device: str = _incidental("auto", "auto, cpu, cuda or cuda:N")
+    deterministic: bool = _incidental(True, "a seed fixes a GPU's run; false lets cuDNN search")
+    graphs: Any = _incidental(
+        False, "replay a GPU's steps as CUDA graphs", choices=(False, True, "auto")
+    )
     trainer: TrainerFlags = field(default_factory=TrainerFlags)
     # A callback can change anything, so each is in the run's name.
     callbacks: Any = named_parts()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cba_lightning.hardware import to_device
+from cba_lightning.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,8 @@ class ImageSet:
 
     def load(self) -> tuple[Tensor, Tensor]:
         """The images and labels, on the device."""
-        return self.load_pixels(), to_device(self.labels, self.device)
-
-    def load_pixels(self) -> Tensor:
         images = self.pixels[to_device(self.rows, self.pixels.device)]
-        return images.to(self.device, non_blocking=True)
+        return to_device(images, self.device), to_device(self.labels, self.device)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), size):

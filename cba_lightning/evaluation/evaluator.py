@@ -16,6 +16,7 @@ from cba_lightning.evaluation.metrics import Matrix, Scores
 from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.learner import Learner
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.feature_memo import FeatureMemo
 from cba_lightning.stream.batches import StreamBatch
 from cba_lightning.stream.tasks import Task
 
@@ -39,11 +40,12 @@ class Evaluator:
         readouts: Readouts | None = None,
         predict: str = OWN,
         readouts_each_task: bool = True,
+        memo: FeatureMemo | None = None,
     ) -> None:
         self.test, self.tasks, self.classes = test, tasks, tasks[-1].classes.stop
         self.every, self.batch_size = every, batch_size
         self.readouts, self.predict = readouts, predict
-        self.readouts_each_task = readouts_each_task
+        self.readouts_each_task, self.memo = readouts_each_task, memo or FeatureMemo()
         self.sample = test
         if 0 < samples < len(test):
             per_class = max(1, samples // self.classes)
@@ -72,7 +74,7 @@ class Evaluator:
         if self.test.device.type == "cuda":
             torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
         start = time.perf_counter()
-        with torch.no_grad(), learner.passes.paused():
+        with torch.no_grad(), learner.passes.paused(), self.memo.scoring():
             predictor = learner.method.predictor()
             if anytime:
                 self._add_point(predictor, batch)
@@ -134,10 +136,12 @@ class Evaluator:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self._SAVED}
+        state["memo"] = self.memo.state_dict()
         return state | {"readouts": self.readouts.state_dict() if self.readouts else None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, state_dict[name])
+        self.memo.load_state_dict(state_dict.get("memo", {}))
         if self.readouts:
             self.readouts.load_state_dict(state_dict["readouts"])

@@ -11,12 +11,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.evaluation.readout_names import STARTS, VIEWS
-from cba_lightning.hardware import to_device
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import FitHead, cosine_mean_head
 from cba_lightning.seeds import generator
 from cba_lightning.stream.tasks import Task
+from cba_lightning.transfer import to_device
 
 STATISTICS_BATCH = 1000
 

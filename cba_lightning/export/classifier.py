@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from cba_lightning.datasets.decode import decode_files, square_pixels
 from cba_lightning.export.predictor_file import load_predictor
 from cba_lightning.export.trust import Trust
+from cba_lightning.hardware import has_native_bf16
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.folding import fold_batchnorm
 from cba_lightning.runs.run_folder import PREDICTOR_FILE
 
 
@@ -25,6 +28,18 @@ class TrainedClassifier(nn.Module):
         self.network = network
         self.classes = classes
         self.image_size = image_size
+        self._trained_in_bf16 = network.bf16
+        self._choose_precision()
+
+    def _choose_precision(self) -> None:
+        """Emulated bf16 would be several times slower than fp32."""
+        device = self.network.mean.device
+        self.network.bf16 = self._trained_in_bf16 and has_native_bf16(device)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._choose_precision()
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -56,4 +71,6 @@ def load_classifier(run_folder: str | PathLike[str], trust: Trust = ()) -> Train
     path = Path(run_folder)
     file = path if path.suffix == ".safetensors" else path / PREDICTOR_FILE
     network, classes, side = load_predictor(file, trust)
-    return TrainedClassifier(network.folded(), classes, side).eval()
+    # The filters stay in fp32, as the classifier may move to a device that lacks bf16.
+    fold_batchnorm(network.requires_grad_(False).eval().backbone)
+    return TrainedClassifier(network, classes, side).eval()

@@ -1,6 +1,7 @@
 """The replay buffer: storage alone. Which items it keeps is a policy's choice."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,17 @@ from torch import Tensor, nn
 
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.errors import UserError
-from cba_lightning.hardware import to_device
 from cba_lightning.memory.policies import REJECT, Offer, Policy, Reservoir
+from cba_lightning.transfer import Awaited, Transfer, to_device
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The slot of each item of a batch, with no slot twice, once `offered` items have come."""
+
+    slots: np.ndarray
+    index: Awaited
+    offered: int
 
 
 class Buffer(nn.Module):
@@ -54,7 +64,7 @@ class Buffer(nn.Module):
         """Distinct filled slots: `count` of them, or all when fewer are filled."""
         return self.filled[rng.choice(len(self), min(count, len(self)), replace=False)]
 
-    def read(self, slots: np.ndarray) -> dict[str, Tensor]:
+    def read(self, slots: np.ndarray | Tensor) -> dict[str, Tensor]:
         index = to_device(slots, self.labels.device)
         return {name: field[index] for name, field in self.named_buffers(recurse=False)}
 
@@ -69,20 +79,39 @@ class Buffer(nn.Module):
             self._held[self.filled] = self.contents().labels
         return self._held
 
-    def offer(self, host_labels: np.ndarray, rng: np.random.Generator, **values: Tensor) -> None:
+    def foresee(
+        self, host_labels: np.ndarray, rng: np.random.Generator, transfer: Transfer
+    ) -> Placement | None:
+        """Where a batch will go, if the policy keeps no state and needs to see no tensor."""
+        if type(self.policy) is not Reservoir:
+            return None
+        offer = Offer(host_labels, self.held_labels(), self.offered, rng, {}, {})
+        return self._placed(self.policy.slots(offer), len(host_labels), transfer)
+
+    def offer(
+        self,
+        host_labels: np.ndarray,
+        rng: np.random.Generator,
+        placed: Placement | None = None,
+        /,
+        **values: Tensor,
+    ) -> None:
         """Store those items of a batch that the policy wants."""
         held = self.held_labels()
-        stored = {name: field[:-1] for name, field in self.named_buffers(recurse=False)}
-        visible = held.view()
-        visible.flags.writeable = False
-        chosen = self.policy.slots(Offer(host_labels, visible, self.offered, rng, values, stored))
-        slots = self._write(chosen, values)
-        held[slots[slots != REJECT]] = host_labels[slots != REJECT]
-        self.offered += len(slots)
+        if placed is None or placed.offered != self.offered:
+            stored = {name: field[:-1] for name, field in self.named_buffers(recurse=False)}
+            visible = held.view()
+            visible.flags.writeable = False
+            offer = Offer(host_labels, visible, self.offered, rng, values, stored)
+            placed = self._placed(self.policy.slots(offer), len(host_labels))
+        self._write(placed, values)
+        kept = placed.slots != REJECT
+        held[placed.slots[kept]] = host_labels[kept]
+        self.offered += len(kept)
 
     def write(self, slots: np.ndarray, **values: Tensor) -> None:
         """Put each item into its slot, be that empty or filled. An item for -1 is left out."""
-        self._write(slots, values)
+        self._write(self._placed(slots, len(values.get("labels", slots))), values)
         self._held = None
 
     def replace(self, **values: Tensor) -> None:
@@ -93,11 +122,8 @@ class Buffer(nn.Module):
         self.write(np.arange(count), **values)
         self.filled = np.arange(count)
 
-    def _write(self, slots: np.ndarray, values: dict[str, Tensor]) -> np.ndarray:
-        fields = dict(self.named_buffers(recurse=False))
-        if values.keys() != fields.keys():
-            raise ValueError(f"The buffer stores {sorted(fields)}, but was given {sorted(values)}.")
-        slots, count = np.asarray(slots), len(values["labels"])
+    def _placed(self, slots: np.ndarray, count: int, transfer: Transfer | None = None) -> Placement:
+        slots = np.asarray(slots)
         whole = slots.shape == (count,) and (slots.dtype.kind in "iu" or not count)
         if not whole or ((slots < REJECT) | (slots >= self.size)).any():
             raise UserError(
@@ -108,14 +134,19 @@ class Buffer(nn.Module):
         taken, from_the_end = np.unique(slots[::-1], return_index=True)
         slots = np.full(count, REJECT)
         slots[count - 1 - from_the_end] = taken
-        index = to_device(slots, self.labels.device)
+        index = (transfer or Transfer(self.labels.device)).add(slots)
+        return Placement(slots, index, self.offered)
+
+    def _write(self, placed: Placement, values: dict[str, Tensor]) -> None:
+        fields = dict(self.named_buffers(recurse=False))
+        if values.keys() != fields.keys():
+            raise ValueError(f"The buffer stores {sorted(fields)}, but was given {sorted(values)}.")
         for name, value in values.items():
-            fields[name][index] = value.detach()
+            fields[name][placed.index()] = value.detach()
         if len(self) < self.size:
             occupied = np.zeros(self.size + 1, dtype=bool)
-            occupied[self.filled] = occupied[slots] = True
+            occupied[self.filled] = occupied[placed.slots] = True
             self.filled = np.flatnonzero(occupied[:-1])
-        return slots
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"filled": self.filled.tolist(), "offered": self.offered}

@@ -3,17 +3,18 @@
 B: images in a batch; D: features; C: classes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cba_lightning.memory.buffer import Buffer
-from cba_lightning.stream.augment import Augmentation
+from cba_lightning.memory.buffer import Buffer, Placement
+from cba_lightning.stream.augment import Augmentation, Planned
+from cba_lightning.transfer import Awaited, Transfer
 
 
 @dataclass
@@ -100,6 +101,28 @@ class Output:
         return [self[start:end] if end > start else None for start, end in pairwise(ends)]
 
 
+class _Awaited(Batch):
+    """A batch that is made once the step's choices are on the device, or when it is first read."""
+
+    @classmethod
+    def after(cls, transfer: Transfer, make: Callable[[], Batch]) -> Batch:
+        batch = object.__new__(cls)
+        own = vars(batch)
+        own["_transfer"] = transfer
+
+        def fill() -> None:
+            del own["_transfer"]
+            own.update(vars(make()) | own)  # What the method has set meanwhile stays.
+
+        transfer.then(fill)
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        if transfer := vars(self).get("_transfer"):
+            transfer.send()
+        return object.__getattribute__(self, name)
+
+
 @dataclass(frozen=True)
 class Step:
     """The stream batch, unaugmented, and the means to make batches.
@@ -109,19 +132,29 @@ class Step:
     """
 
     images: Tensor
-    labels: Tensor
     index: int
     rng: np.random.Generator
     draw_size: int
     _buffer: Buffer
     _host_labels: np.ndarray
+    _labels: Awaited
+    _transfer: Transfer
     _augment: Augmentation
     _stream_rng: np.random.Generator
     _buffer_rng: np.random.Generator
+    _foreseen: Placement | None
+
+    @property
+    def labels(self) -> Tensor:
+        return self._labels()
 
     def stream(self) -> Batch:
         """The stream batch, freshly augmented."""
-        return Batch(self._augment(self.images, self._stream_rng), self.labels)
+
+        def unaugmented() -> Batch:
+            return Batch(self.images, self.labels)
+
+        return self._augmented(unaugmented, len(self.images), self._stream_rng)
 
     def draw(self, size: int | None = None, augment: bool = True) -> Batch | None:
         """Distinct random items of the buffer; None while it is empty."""
@@ -131,15 +164,36 @@ class Step:
 
     def read(self, slots: np.ndarray, augment: bool = True) -> Batch:
         """The given buffer slots. Their further fields are the batch's extras."""
-        fields = self._buffer.read(slots)
-        images, labels = fields.pop("images"), fields.pop("labels")
-        return Batch(self.augment(images) if augment else images, labels, fields)
+        index = self._transfer.add(slots)
+
+        def unaugmented() -> Batch:
+            fields = self._buffer.read(index())
+            return Batch(fields.pop("images"), fields.pop("labels"), fields)
+
+        if augment:
+            return self._augmented(unaugmented, len(slots), self.rng)
+        return _Awaited.after(self._transfer, unaugmented)
 
     def augment(self, images: Tensor) -> Tensor:
         return self._augment(images, self.rng)
 
     def offer(self, **fields: Tensor) -> None:
         """Offer the stream batch to the buffer's policy, with a value for each further field."""
-        self._buffer.offer(
-            self._host_labels, self._buffer_rng, images=self.images, labels=self.labels, **fields
-        )
+        self._transfer.send()  # Batches that are still awaited read the buffer as it is now.
+        values = {"images": self.images, "labels": self.labels, **fields}
+        self._buffer.offer(self._host_labels, self._buffer_rng, self._foreseen, **values)
+
+    def _augmented(self, make: Callable[[], Batch], count: int, rng: np.random.Generator) -> Batch:
+        augment = self._augment
+        if not isinstance(augment, Planned):
+            batch = make()
+            return replace(batch, images=augment(batch.images, rng))
+        height, width = self.images.shape[2:]
+        plan = self._transfer.add(augment.plan(count, height, width, rng))
+
+        def augmented() -> Batch:
+            batch = make()
+            batch.images = augment.apply(batch.images, plan())
+            return batch
+
+        return _Awaited.after(self._transfer, augmented)

@@ -41,7 +41,7 @@ class CorrectedHead(nn.Linear):
 
 @dataclass(eq=False)
 class BiC(Method):
-    traits = Traits(buffer="per_task", tasks="disjoint", offline=True)
+    traits = Traits(buffer="per_task", tasks="disjoint", offline=True, capture="each_task")
 
     temperature: float = setting(2.0, "of the distillation", above=0)
     held_out: float = setting(0.1, "share of the buffer that fits the correction", above=0, below=1)

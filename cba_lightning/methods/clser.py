@@ -9,12 +9,15 @@ from torch.nn import functional as F
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
 from cba_lightning.methods.batches import Batch, Step
 from cba_lightning.methods.teacher import Teacher
+from cba_lightning.methods.traits import Traits
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.settings import setting
 
 
 @dataclass(eq=False)
 class CLSER(Method):
+    traits = Traits(capture="once")
+
     consistency_weight: float = setting(0.1, "weight of the MSE on teacher logits", least=0)
     plastic_probability: float = setting(0.9, "chance that a step updates it", least=0, most=1)
     stable_probability: float = setting(0.7, "chance that a step updates it", least=0, most=1)

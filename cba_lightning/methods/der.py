@@ -6,11 +6,14 @@ from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
 from cba_lightning.methods.batches import Step
+from cba_lightning.methods.traits import Traits
 from cba_lightning.settings import setting
 
 
 @dataclass(eq=False)
 class DER(Method):
+    traits = Traits(capture="once")
+
     logit_weight: float = setting(0.2, "weight of the MSE on stored logits", least=0)
     label_weight: float = setting(0.5, "weight of the cross-entropy on replayed labels", least=0)
 

@@ -6,20 +6,24 @@ from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
 from cba_lightning.methods.batches import Step
+from cba_lightning.methods.traits import Traits
 
 
 class ERACE(Method):
+    traits = Traits(capture="once")
+
     highest_label: Tensor
 
     def setup(self) -> None:
         self.register_buffer("highest_label", torch.tensor(0))
 
     def batches(self, step: Step) -> Batches:
+        batches = {"stream": step.stream(), "replay": step.draw() if self.task.index else None}
         self.highest_label.clamp_(min=step.labels.max())
-        return {"stream": step.stream(), "replay": step.draw() if self.task.index else None}
+        return batches
 
     def loss(self, outputs: Outputs) -> Terms:
-        if not self.task.index:
+        if "replay" not in outputs:
             return cross_entropies(outputs)
         stream, replay = outputs["stream"], outputs["replay"]
         classes = torch.arange(self.context.classes, device=stream.labels.device)

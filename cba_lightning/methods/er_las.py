@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
 from cba_lightning.methods.batches import Step
+from cba_lightning.methods.traits import Traits
 from cba_lightning.settings import setting
 
 # The authors add 1e-50 to each count, which is zero in fp32.
@@ -16,6 +17,8 @@ _LOG_ABSENT = math.log(1e-50)
 
 @dataclass(eq=False)
 class ERLAS(Method):
+    traits = Traits(capture="once")
+
     tau: float = setting(1.0, "weight of the log class counts", least=0)
 
     def batches(self, step: Step) -> Batches:

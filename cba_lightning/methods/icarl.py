@@ -21,7 +21,7 @@ from cba_lightning.stream.batches import Mix, TaskData
 
 @dataclass(eq=False)
 class ICaRL(Method):
-    traits = Traits(buffer="per_class", tasks="disjoint", offline=True)
+    traits = Traits(buffer="per_class", tasks="disjoint", offline=True, capture="each_task")
 
     sum_classes: bool = setting(True, "sum the loss over classes; false takes the authors' mean")
 

@@ -50,7 +50,9 @@ class CosineHead(nn.Module):
 
 @dataclass(eq=False)
 class LUCIR(Method):
-    traits = Traits(buffer="per_class", head="cosine", tasks="disjoint", offline=True)
+    traits = Traits(
+        buffer="per_class", head="cosine", tasks="disjoint", offline=True, capture="each_task"
+    )
 
     feature_weight: float = setting(5.0, "of the feature distillation, times sqrt(t)", least=0)
     margin: float = setting(0.5, "between an old class's cosine and its rivals'", least=0)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from cba_lightning.methods.der import DER
+from cba_lightning.methods.traits import Traits
 from cba_lightning.settings import setting
 from cba_lightning.stream.augment import CropAndFlip
 from cba_lightning.stream.randaugment import rand_augment
@@ -13,6 +14,8 @@ from cba_lightning.stream.randaugment import rand_augment
 
 @dataclass(eq=False)
 class RAR(DER):
+    traits = Traits(capture="once")
+
     operations: int = setting(1, "RandAugment operations per image", least=0)
     magnitude: int = setting(14, "their strength, out of 30", least=0, most=30)
 

@@ -17,7 +17,7 @@ from cba_lightning.stream.batches import TaskData
 
 @dataclass(eq=False)
 class SSIL(Method):
-    traits = Traits(buffer="per_class", tasks="disjoint", offline=True)
+    traits = Traits(buffer="per_class", tasks="disjoint", offline=True, capture="each_task")
 
     temperature: float = setting(2.0, "of the distillation", above=0)
 

@@ -1,7 +1,9 @@
 """What a method needs of a run, so that a mismatch is refused before training."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+Capture = Literal["once", "each_task"]
 
 
 @dataclass(frozen=True)
@@ -13,12 +15,14 @@ class Traits:
     head: the kind of head that its loss trains; "unused" if the loss reads only features.
     tasks: "disjoint" if no image may appear outside its class's task; "joint" to merge all tasks.
     offline: it needs the list of tasks in advance, or reads a task's data outside the stream.
+    capture: its steps may be replayed as CUDA graphs; "each_task" if its loss reads the task.
     """
 
     buffer: Literal["reservoir", "per_class", "per_task"] | None = "reservoir"
     head: Literal["linear", "cosine", "unused"] = "linear"
     tasks: Literal["any", "disjoint", "joint"] = "any"
     offline: bool = False
+    capture: Capture | None = None
 
     @property
     def strictly_online(self) -> bool:
@@ -33,3 +37,11 @@ class Traits:
         if self.buffer != "reservoir":
             return "the outer step draws from a reservoir buffer, which it lacks"
         return None
+
+
+def own_capture(part: object) -> Capture | None:
+    """As the class itself declares it. A subclass may add anything, so it inherits no promise."""
+    own = vars(type(part))
+    traits = own.get("traits")
+    declared = traits.capture if isinstance(traits, Traits) else own.get("capture")
+    return declared if isinstance(declared, str) and declared in get_args(Capture) else None  # type: ignore[return-value]

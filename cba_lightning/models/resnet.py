@@ -13,6 +13,7 @@ class ResNet(nn.Module):
     """Images (B, 3, H, W) to features: 8 * width of them, or 32 * width at depth 50."""
 
     takes_joined_batches = True
+    capture = "once"
 
     def __init__(self, depth: int, width: int) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from cba_lightning.errors import UserError
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.seeds import generator
 from cba_lightning.stream.tasks import Task
+from cba_lightning.transfer import to_device
 
 MAX_STEPS = 2_000_000
 
@@ -35,10 +36,14 @@ class TaskData:
 
 @dataclass(frozen=True)
 class StreamBatch:
-    """New images, and buffer slots to be trained on with them. Steps count from 0."""
+    """New images, and buffer slots to be trained on with them. Steps count from 0.
+
+    rows: the images', beside the pixels already, so that a step need not send them.
+    """
 
     data: TaskData
     images: ImageSet
+    rows: Tensor
     slots: np.ndarray
     step: int
     step_in_task: int
@@ -51,7 +56,8 @@ class StreamBatch:
 
     def load(self, buffer: Buffer) -> tuple[Tensor, np.ndarray]:
         """The images, on the device, and their labels, on the host."""
-        images, labels = self.images.load_pixels(), self.images.labels
+        images = to_device(self.images.pixels[self.rows], self.images.device)
+        labels = self.images.labels
         if not len(self.slots):
             return images, labels
         stored = buffer.read(self.slots)["images"]
@@ -92,11 +98,13 @@ class Stream:
             ]
             if len(groups[0]) < batch_size:
                 self.short_tasks.append(task)
-            for index, items in enumerate(groups):
-                new, slots = data.images[items[items >= 0]], ~items[items < 0]
+            news = [data.images[items[items >= 0]] for items in groups]
+            sent = to_device(np.concatenate([new.rows for new in news]), images.pixels.device)
+            parts = zip(groups, news, sent.split(list(map(len, news))), strict=True)
+            for index, (items, new, rows) in enumerate(parts):
                 seen += len(new)
-                last = index == len(groups) - 1
-                self._batches.append(StreamBatch(data, new, slots, len(self), index, last, seen))
+                place = len(self), index, index == len(groups) - 1, seen
+                self._batches.append(StreamBatch(data, new, rows, ~items[items < 0], *place))
 
     def _one_pass(
         self, data: TaskData, mix: Mix, batch_size: int, epoch: int, seed: int

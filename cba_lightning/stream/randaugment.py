@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
-from cba_lightning.hardware import to_device
+from cba_lightning.transfer import Transfer, to_device
 
 Operation = Callable[[Tensor], Tensor]
 LEVELS = 30
@@ -30,18 +30,19 @@ def operations(magnitude: int, side: int) -> list[tuple[Operation, Operation]]:
     shift, change = int(strength(0, 150 / 331 * side)), strength(0, 0.9)
 
     def affine(translate: list[int], shear: list[float], **centre: list[int]) -> Operation:
-        return partial(F.affine, angle=0.0, translate=translate, scale=1.0, shear=shear, **centre)
+        move = partial(F.affine, angle=0.0, translate=translate, scale=1.0, shear=shear, **centre)
+        return _as_gather(move, side)
 
     signed: list[Callable[[int], Operation]] = [
         lambda sign: affine([0, 0], [sign * shear, 0.0], center=[0, 0]),
         lambda sign: affine([0, 0], [0.0, sign * shear], center=[0, 0]),
         lambda sign: affine([sign * shift, 0], [0.0, 0.0]),
         lambda sign: affine([0, sign * shift], [0.0, 0.0]),
-        lambda sign: partial(F.rotate, angle=sign * angle),
+        lambda sign: _as_gather(partial(F.rotate, angle=sign * angle), side),
         lambda sign: partial(F.adjust_brightness, brightness_factor=1 + sign * change),
         lambda sign: partial(F.adjust_saturation, saturation_factor=1 + sign * change),
         lambda sign: partial(F.adjust_contrast, contrast_factor=1 + sign * change),
-        lambda sign: partial(F.adjust_sharpness, sharpness_factor=1 + sign * change),
+        lambda sign: partial(_sharpened, factor=1 + sign * change),
     ]
     unsigned: list[Operation] = [
         lambda images: images,
@@ -53,13 +54,37 @@ def operations(magnitude: int, side: int) -> list[tuple[Operation, Operation]]:
     return [(make(1), make(-1)) for make in signed] + [(same, same) for same in unsigned]
 
 
+def _as_gather(move: Operation, side: int) -> Operation:
+    """An operation that only moves pixels, without the copies that torchvision waits for."""
+    numbered = torch.arange(1.0, side * side + 1, dtype=torch.float32).view(1, 1, side, side)
+    sources_on = cache(partial(to_device, move(numbered).flatten().long()))  # 0 is outside.
+
+    def gathered(images: Tensor) -> Tensor:
+        with_black = torch.nn.functional.pad(images.flatten(2), (1, 0))
+        return with_black[:, :, sources_on(images.device)].view(images.shape)
+
+    return gathered
+
+
+def _sharpened(images: Tensor, factor: float) -> Tensor:
+    """Away from a smoothed copy, or towards it. The border stays."""
+    pixels = images.float()
+    weights = pixels.new_full((3, 1, 3, 3), 1 / 13)
+    weights[:, :, 1, 1].fill_(5 / 13)
+    smooth, inside = torch.conv2d(pixels, weights, groups=3).round(), pixels[:, :, 1:-1, 1:-1]
+    inside.add_(smooth - inside, alpha=1 - factor)
+    return pixels.clamp(0, 255).byte()
+
+
 def rand_augment(images: Tensor, magnitude: int, rng: np.random.Generator) -> Tensor:
     """Apply one random operation to each of the uint8 images (B, 3, H, H)."""
     table = [one for pair in operations(magnitude, images.shape[-1]) for one in pair]
     drawn = rng.integers(len(table), size=len(images))
-    result = torch.empty_like(images)
-    for operation in dict.fromkeys(table[index] for index in drawn):
-        members = np.flatnonzero([table[index] is operation for index in drawn])
-        index = to_device(members, images.device)
-        result[index] = operation(images[index].contiguous())
+    result, transfer = torch.empty_like(images), Transfer(images.device)
+    members = {
+        operation: transfer.add(np.flatnonzero([table[index] is operation for index in drawn]))
+        for operation in dict.fromkeys(table[index] for index in drawn)
+    }
+    for operation, index in members.items():
+        result[index()] = operation(images[index()].contiguous())
     return result

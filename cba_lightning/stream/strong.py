@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cba_lightning.hardware import to_device
+from cba_lightning.stream.augment import Planned
 
 AREA, LOG_ASPECT = (0.2, 1.0), (np.log(3 / 4), np.log(4 / 3))
 JITTER_CHANCE, FACTOR, HUE_TURN = 0.8, (0.6, 1.4), (-0.1, 0.1)
@@ -33,12 +33,22 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Strong:
+class Strong(Planned):
     flip: bool
 
-    def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+    def plan(self, count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+        return as_plan(self.choose(count, height, width, rng), height, width)
+
+    def apply(self, images: Tensor, plan: Tensor) -> Tensor:
         count, _, height, width = images.shape
-        return transformed(images, self.choose(count, height, width, rng))
+        ys, xs, blends, rest = plan.split([height, width, 18, 2], dim=1)
+        turn, greyed = rest.T[..., None, None, None]
+        before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
+
+        grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
+        pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+        pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
+        return pixels.lerp_(_grey(pixels), greyed).round_().byte()
 
     def choose(self, count: int, height: int, width: int, rng: np.random.Generator) -> Choices:
         amounts = np.c_[rng.uniform(*FACTOR, (count, 3)), rng.uniform(*HUE_TURN, count)]
@@ -62,26 +72,16 @@ def _boxes(count: int, height: int, width: int, rng: np.random.Generator) -> np.
     return np.c_[rng.integers([height, width] - size + 1), size]
 
 
-def transformed(images: Tensor, choices: Choices) -> Tensor:
-    """uint8 (B, 3, H, W) to the same."""
-    count, _, height, width = images.shape
+def as_plan(choices: Choices, height: int, width: int) -> np.ndarray:
     top, left, tall, wide = choices.boxes.T[:, :, None]
     columns = _sampled_at(left, wide, width)
     parts = [
         _sampled_at(top, tall, height),
         np.where(choices.mirrored[:, None], columns[:, ::-1], columns),
-        _blend_weights(choices).reshape(count, -1),
+        _blend_weights(choices).reshape(-1, 18),
         np.c_[choices.amounts[:, HUE], choices.grey],
     ]
-    sent = to_device(np.hstack(parts, dtype=np.float32), images.device)
-    ys, xs, blends, rest = sent.split([part.shape[1] for part in parts], dim=1)
-    turn, greyed = rest.T[..., None, None, None]
-    before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
-
-    grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
-    pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-    pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
-    return pixels.lerp_(_grey(pixels), greyed).round_().byte()
+    return np.hstack(parts, dtype=np.float32)
 
 
 def _sampled_at(start: np.ndarray, length: np.ndarray, side: int) -> np.ndarray:

@@ -19,7 +19,9 @@ from cba_lightning.learner import Learner
 from cba_lightning.memory.policies import Policy
 from cba_lightning.models.backbones import Frozen
 from cba_lightning.models.feature_heads import discriminant_head
+from cba_lightning.models.feature_memo import FeatureMemo
 from cba_lightning.seeds import seed_globals
+from cba_lightning.stream.augment import CropAndFlip, Unaugmented
 from cba_lightning.stream.batches import Stream
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.training.module import LearnerModule
@@ -146,4 +148,19 @@ def _evaluator(config: Config, curriculum: Curriculum, learner: Learner) -> Eval
         readouts=readouts,
         predict=settings.predict or OWN,
         readouts_each_task=settings.readouts_each_task,
+        memo=_give_memo(config, curriculum, learner),
     )
+
+
+def _give_memo(config: Config, curriculum: Curriculum, learner: Learner) -> FeatureMemo | None:
+    backbone, augment = learner.model.backbone, learner.method.context.augmentation
+    if not isinstance(backbone, Frozen):
+        return None
+    images_recur = isinstance(augment, Unaugmented) or augment == CropAndFlip(0, flip=False)
+    # Readouts may see each image mirrored, and with renewed statistics.
+    views = 4 if config.eval.readouts else 1
+    backbone.memo.capacities = {
+        "training": len(curriculum.train) if images_recur else 0,
+        "scoring": views * (len(curriculum.test) + learner.buffer.size),
+    }
+    return backbone.memo

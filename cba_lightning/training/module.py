@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from cba_lightning.graphs import Graphs
 from cba_lightning.learner import Learner
 from cba_lightning.seeds import seed_globals
 from cba_lightning.stream.batches import Stream, StreamBatch
@@ -38,6 +39,7 @@ class LearnerModule(LightningModule):
         self.automatic_optimization = False
         self.learner, self.history = learner, History()
         self.optimizer, self.scheduler, self.log_every = optimizer, scheduler, log_every
+        self.graphs: Graphs | None = None
 
     def configure_optimizers(self) -> Any:
         return [self.optimizer], [] if self.scheduler is None else [self.scheduler]
@@ -52,7 +54,7 @@ class LearnerModule(LightningModule):
         if batch.step_in_task == 0:
             learner.start_task(batch.data)
         images, labels = batch.load(learner.buffer)
-        logged = learner.learn(images, labels, batch.task, optimizer, self._backward)
+        logged = learner.learn(images, labels, batch.task, optimizer, self._backward, self.graphs)
         if self.scheduler is not None:
             rate = self.optimizer.param_groups[0]["lr"]
             logged.append(("lr", images.new_full((), rate, dtype=torch.float64)))

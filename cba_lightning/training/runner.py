@@ -21,6 +21,7 @@ from cba_lightning.runs.run_folder import PREDICTOR_FILE
 from cba_lightning.seeds import restored_globals
 from cba_lightning.training.assemble import Assembly, assemble
 from cba_lightning.training.checkpoint import AtomicCheckpointIO, Checkpointer, saved_facts
+from cba_lightning.training.graph_choice import choose_graphs
 from cba_lightning.training.module import StreamModule
 from cba_lightning.training.plan import Plan, plan_run
 from cba_lightning.training.progress import Progress, Stopwatch
@@ -53,7 +54,12 @@ def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Re
     if result := _finished_result(plan):
         return result
 
-    with hardware.running_on(device), _memory_advice(), restored_globals(), quiet_lightning():
+    with (
+        hardware.running_on(device, checked.deterministic),
+        _memory_advice(),
+        restored_globals(),
+        quiet_lightning(),
+    ):
         # Built before the folder is, so that a refused run leaves nothing behind.
         saved = _saved(plan)
         # A run keeps its precision, on whatever hardware it is resumed.
@@ -144,6 +150,7 @@ class _Training:
         ]
         checkpoint_io = AtomicCheckpointIO(config.optimizer, parts.stream)
         device = parts.curriculum.train.device
+        parts.module.graphs = choose_graphs(config, parts.module, device, users)
         self.trainer: Trainer = build_trainer(config, device, folder.path, callbacks, checkpoint_io)
 
     def fit(self, resume: bool) -> Result | None:

@@ -1,0 +1,97 @@
+"""Whether a GPU can be used, and the process-wide flags that a run sets on one."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_SET_BY_SLURM = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+_WHEELS = 'The README says which wheel to install, under "On a GPU".'
+
+
+def is_allocated() -> bool:
+    """The job has asked its cluster for a GPU."""
+    job, step, count = (os.environ.get(name) for name in _SET_BY_SLURM)
+    return bool(job or step or count not in (None, "", "0"))
+
+
+def count_usable() -> int:
+    return 0 if driver_problem() else torch.cuda.device_count()
+
+
+def driver_problem() -> str | None:
+    """Cards are counted without starting CUDA, so a card may be seen and still be out of reach."""
+    if not torch.cuda.device_count():
+        return None
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+        if torch.cuda.is_available() and torch.cuda.get_device_capability(0):
+            return None
+    return (
+        f"There is a GPU, but torch {torch.__version__} cannot start CUDA {torch.version.cuda} on "
+        f"it. Its driver is probably too old: update it, or install another torch. {_WHEELS}"
+    )
+
+
+def kernel_problem(index: int) -> str | None:
+    """Machine code runs on later cards of its own generation, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    with warnings.catch_warnings(action="ignore"):  # torch's own, on the same matter.
+        card = torch.cuda.get_device_capability(index)
+    if not built or any(
+        card >= (int(major), int(minor)) and (kind == "compute" or card[0] == int(major))
+        for kind, major, minor in built
+    ):
+        return None
+    wheel = "CUDA 12.6" if card < (7, 5) else "CUDA 13.0 or later"
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}, of "
+        f"compute capability {card[0]}.{card[1]}. Install the torch built for {wheel}. {_WHEELS}"
+    )
+
+
+def set_flags(deterministic: bool) -> None:
+    """fp32 is true fp32, and not the TF32 that cuDNN takes by default from Ampere on."""
+    cudnn: Any = torch.backends.cudnn
+    # torch has an older and a newer switch for TF32, and raises an error if they disagree.
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("highest")
+    cudnn.benchmark = not deterministic
+    if deterministic:
+        cudnn.deterministic = True
+        # A user's layer that has no deterministic form gets a warning, and still runs.
+        torch.set_deterministic_debug_mode(torch.get_deterministic_debug_mode() or "warn")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def restored_flags() -> Iterator[None]:
+    """Undo what `set_flags` or Lightning's Trainer sets."""
+    backends: Any = torch.backends
+    cudnn, determinism = backends.cudnn, torch.get_deterministic_debug_mode()
+    precisions = (cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul)
+    flags = [
+        (cudnn, "benchmark"),
+        (cudnn, "deterministic"),
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+        *((owner, "fp32_precision") for owner in precisions),
+    ]
+    saved = [(owner, name, getattr(owner, name)) for owner, name in flags]
+    convolutions, products = True, "highest"
+    with contextlib.suppress(RuntimeError):  # The caller uses the newer switch.
+        convolutions = cudnn.allow_tf32
+    with contextlib.suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for owner, name, value in saved:
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
+        torch.set_deterministic_debug_mode(determinism)

@@ -1,0 +1,288 @@
+"""Replays `Learner.update` as CUDA graphs, one for each shape of step.
+
+A shape's first steps run eagerly. They are real steps, and they are the warm-up too. The graph is
+captured at the step after, and its first replay is checked against an eager update at the next.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from cba_lightning.errors import UserError
+from cba_lightning.learner import Backward, Learner, Prepared
+from cba_lightning.methods.base import Outputs
+from cba_lightning.methods.batches import Batch, Output
+from cba_lightning.methods.traits import own_capture
+from cba_lightning.models.backbones import Frozen
+from cba_lightning.muon import Muon
+from cba_lightning.seeds import restored_globals
+
+log = logging.getLogger(__name__)
+
+# An optimiser's first step creates its state, and differs from the later ones.
+EAGER_STEPS = 2
+# How far a first replay may stray, as a share of what the eager update changed.
+TOLERANCE = {"deterministic": 1e-3, "otherwise": 0.05}
+
+
+def parts_of(learner: Learner) -> list[object]:
+    """The objects whose Python code runs in an update, and would not run in a replay."""
+    backbone = learner.model.backbone
+    network = backbone.network if isinstance(backbone, Frozen) else backbone
+    return [part for part in (learner.method, network, learner.adaptor) if part is not None]
+
+
+@dataclass
+class _Effects:
+    """All that an update leaves in Python, where a replay cannot."""
+
+    outputs: Outputs
+    names: list[str]
+    values: Tensor
+    passes: dict[str, int]
+    gradients: list[Tensor | None]  # Of the trained weights, if the optimiser has yet to step.
+
+
+@dataclass
+class _Graph:
+    cuda: torch.cuda.CUDAGraph
+    inputs: Prepared
+    effects: _Effects
+    checked: bool = False
+
+
+class _Postponed:
+    """Stands for an optimiser that steps after the graph."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.zero_grad = optimizer.zero_grad
+
+    def step(self) -> None:
+        pass
+
+
+class Graphs:
+    """Called like `learner.update`, for a learner whose `parts_of` all have `own_capture`.
+
+    A graph would freeze the optimiser's rate. So unless that is constant, and the optimiser is one
+    that is known to keep its state on the device, the optimiser steps after the graph.
+    strict: if a graph fails, refuse to go on, where otherwise the run goes on eagerly.
+    """
+
+    def __init__(
+        self, learner: Learner, optimizer: Optimizer, constant_rate: bool, strict: bool
+    ) -> None:
+        self.learner, self.optimizer, self.strict = learner, optimizer, strict
+        self.steps_inside = constant_rate and _can_be_captured(optimizer)
+        self.replays, self.failed = 0, False
+        self._each_task = "each_task" in map(own_capture, parts_of(learner))
+        self._task = learner.method.task
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._eager_steps: Counter[Hashable] = Counter()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, prepared: Prepared, optimizer: Optimizer, backward: Backward) -> Outputs:
+        if self._each_task and self._task != self.learner.method.task:
+            self._task, self._graphs, self._eager_steps = self.learner.method.task, {}, Counter()
+        shape = _shape_of(prepared)
+        if graph := self._graphs.get(shape):
+            torch._foreach_copy_(_tensors_of(graph.inputs), _tensors_of(prepared))
+            if graph.checked:
+                graph.cuda.replay()
+            if graph.checked or self._first_replay_is_right(graph):
+                return self._deliver(graph.effects, prepared, optimizer)
+        if self.failed or not prepared.inner:
+            return self.learner.update(prepared, optimizer, backward)
+        with self._on_own_stream():
+            outputs = _detached(self.learner.update(prepared, optimizer, backward))
+        self._eager_steps[shape] += 1
+        if self._eager_steps[shape] == EAGER_STEPS:
+            self._capture(shape, prepared)
+        return outputs
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """Libraries set themselves up for each stream, and must not do so during a capture."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self, shape: Hashable, prepared: Prepared) -> None:
+        inner, outer = (
+            {name: _copy_of(batch) for name, batch in batches.items()}
+            for batches in (prepared.inner, prepared.outer)
+        )
+        inputs, cuda = replace(prepared, inner=inner, outer=outer), torch.cuda.CUDAGraph()
+        # What a graph leaves is used before the next one runs, so they can share their memory.
+        pool = next((graph.cuda.pool() for graph in self._graphs.values()), None)
+        try:
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # A failed capture leaves its own.
+                _declared_capturable(self._captured_optimizers()),
+                torch.cuda.graph(cuda, pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                effects = self._update(inputs)
+        except RuntimeError as error:
+            self._give_up(f"A step cannot be captured: {str(error).strip().splitlines()[0]}")
+        else:
+            self._graphs[shape] = _Graph(cuda, inputs, effects)
+
+    def _update(self, inputs: Prepared) -> _Effects:
+        """The device's work, with its effects on the host taken back and returned."""
+        learner = self.learner
+        optimizer: Any = self.optimizer if self.steps_inside else _Postponed(self.optimizer)
+        earlier, counts = learner.take_logged(), dict(learner.passes.counts)
+        try:
+            self.optimizer.zero_grad()
+            outputs = _detached(learner.update(inputs, optimizer))
+            names = [name for name, _ in learner.logged]
+            values = (
+                torch.stack([value for _, value in learner.logged]) if names else torch.empty(0)
+            )
+            passes = {kind: learner.passes.counts[kind] - count for kind, count in counts.items()}
+            gradients = [] if self.steps_inside else [weight.grad for weight in learner.trained]
+            return _Effects(outputs, names, values, passes, gradients)
+        finally:
+            self.optimizer.zero_grad()
+            learner.logged, learner.passes.counts = earlier, counts
+
+    def _first_replay_is_right(self, graph: _Graph) -> bool:
+        """On other inputs than the capture's, so that a value frozen into the graph shows."""
+        state = self._state()
+        before = [tensor.clone() for tensor in state]
+        with restored_globals():
+            eager = self._update(graph.inputs)
+        expected = [tensor.clone() for tensor in state]
+        torch._foreach_copy_(state, before)
+        graph.cuda.replay()
+
+        replayed = graph.effects
+        graph.checked = (
+            (replayed.names, replayed.passes) == (eager.names, eager.passes)
+            and _agree(state, expected, before)
+            and _agree([replayed.values], [eager.values])
+            and _agree(*([g for g in one.gradients if g is not None] for one in (replayed, eager)))
+        )
+        if not graph.checked:
+            torch._foreach_copy_(state, before)
+            self._give_up("A graph's first replay differs from the eager step.")
+        return graph.checked
+
+    def _deliver(self, effects: _Effects, prepared: Prepared, optimizer: Optimizer) -> Outputs:
+        learner = self.learner
+        self.replays += 1
+        learner.logged += zip(effects.names, effects.values.clone().unbind(), strict=True)
+        for kind, count in effects.passes.items():
+            learner.passes.counts[kind] += count
+        if "loss/total" in effects.names:
+            for weight, gradient in zip(learner.trained, effects.gradients, strict=False):
+                weight.grad = gradient
+            # Without gradients, this step moves nothing. Lightning still has to count it.
+            if self.steps_inside:
+                optimizer.zero_grad()
+            optimizer.step()
+        # A further update of the same step would overwrite them.
+        outputs = _detached(effects.outputs, copy=learner.updates > 1)
+        return {name: replace(one, batch=prepared.inner[name]) for name, one in outputs.items()}
+
+    def _captured_optimizers(self) -> list[Optimizer]:
+        adaptor = self.learner.adaptor
+        return [self.optimizer] * self.steps_inside + ([adaptor.optimizer] if adaptor else [])
+
+    def _state(self) -> list[Tensor]:
+        """The tensors that an update may change."""
+        learner, slots = self.learner, set(self.learner.buffer.buffers())
+        tensors = [*learner.parameters(), *(one for one in learner.buffers() if one not in slots)]
+        for optimizer in self._captured_optimizers():
+            tensors += (value for state in optimizer.state.values() for value in state.values())
+        return [tensor.detach() for tensor in tensors if isinstance(tensor, Tensor)]
+
+    def _give_up(self, reason: str) -> None:
+        if self.strict:
+            raise UserError(f"{reason} Use graphs=false.")
+        log.warning("%s The run goes on without graphs.", reason)
+        self.failed, self._graphs = True, {}
+
+
+def _can_be_captured(optimizer: Optimizer) -> bool:
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        return all(group["fused"] for group in optimizer.param_groups)
+    return type(optimizer) in (torch.optim.SGD, Muon)
+
+
+@contextmanager
+def _declared_capturable(optimizers: list[Optimizer]) -> Iterator[None]:
+    """A fused Adam does the same either way, but checks the flag. Left on, it would be saved."""
+    groups = [g for one in optimizers for g in one.param_groups if g.get("capturable") is False]
+    for group in groups:
+        group["capturable"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["capturable"] = False
+
+
+def _agree(found: list[Tensor], expected: list[Tensor], before: list[Tensor] | None = None) -> bool:
+    """A NaN passes: that is a run that diverges, and is reported as such."""
+
+    def flat(tensors: list[Tensor]) -> Tensor:
+        return torch.cat([one.flatten().float() for one in tensors if one.is_floating_point()])
+
+    if not found or len(found) != len(expected):
+        return len(found) == len(expected)
+    target = flat(expected)
+    change = target if before is None else target - flat(before)
+    exact = torch.are_deterministic_algorithms_enabled()
+    allowed = TOLERANCE["deterministic" if exact else "otherwise"] * change.norm()
+    return not (flat(found) - target).norm() > allowed
+
+
+def _tensors_in(batch: Batch) -> list[Tensor]:
+    return [batch.images, batch.labels, *batch.extras.values()]
+
+
+def _tensors_of(prepared: Prepared) -> list[Tensor]:
+    batches = (*prepared.inner.values(), *prepared.outer.values())
+    return [tensor for batch in batches for tensor in _tensors_in(batch)]
+
+
+_OPTIONS = [one.name for one in fields(Batch) if one.name not in ("images", "labels", "extras")]
+
+
+def _shape_of(prepared: Prepared) -> Hashable:
+    def of_batch(batch: Batch) -> Hashable:
+        layouts = [(one.shape, one.stride(), one.dtype) for one in _tensors_in(batch)]
+        return *layouts, *batch.extras, *(getattr(batch, option) for option in _OPTIONS)
+
+    return tuple(
+        tuple((name, of_batch(batch)) for name, batch in batches.items())
+        for batches in (prepared.inner, prepared.outer)
+    )
+
+
+def _copy_of(batch: Batch) -> Batch:
+    images, labels, *extras = (tensor.detach().clone() for tensor in _tensors_in(batch))
+    named = dict(zip(batch.extras, extras, strict=True))
+    return replace(batch, images=images, labels=labels, extras=named)
+
+
+def _detached(outputs: Outputs, copy: bool = False) -> Outputs:
+    """An autograd graph that lived on would tie the weights' gradients to its stream."""
+
+    def of_output(one: Output) -> Output:
+        tensors = (one.features, one.raw_logits, one.logits, *one.stages)
+        features, raw, logits, *stages = (
+            t.detach().clone() if copy else t.detach() for t in tensors
+        )
+        return Output(one.batch, features, raw, logits, stages)
+
+    return {name: of_output(one) for name, one in outputs.items()}

@@ -1,0 +1,50 @@
+"""Whether a run's steps are replayed as CUDA graphs."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from lightning import Callback
+from lightning.pytorch import callbacks as lightnings
+
+from cba_lightning.config.schema import Config
+from cba_lightning.graphs import Graphs, parts_of
+from cba_lightning.methods.traits import own_capture
+from cba_lightning.training.module import LearnerModule
+
+log = logging.getLogger(__name__)
+
+# They have no hook inside a step, and change neither a rate nor a weight.
+_ONLOOKERS = (
+    lightnings.EarlyStopping,
+    lightnings.ModelCheckpoint,
+    lightnings.TQDMProgressBar,
+    lightnings.RichProgressBar,
+)
+
+
+def choose_graphs(
+    config: Config, module: LearnerModule, device: torch.device, callbacks: Sequence[Callback]
+) -> Graphs | None:
+    if not config.graphs:
+        return None
+    insisting = config.graphs is True
+    if reason := _against(config, module, device, callbacks):
+        if insisting:
+            log.warning("graphs=true has no effect, as %s. The steps run eagerly.", reason)
+        return None
+    return Graphs(module.learner, module.optimizer, module.scheduler is None, strict=insisting)
+
+
+def _against(
+    config: Config, module: LearnerModule, device: torch.device, callbacks: Sequence[Callback]
+) -> str | None:
+    if device.type != "cuda":
+        return "the run is not on a GPU"
+    if config.trainer.detect_anomaly:
+        return "detect_anomaly has to read each gradient"
+    involved = [*parts_of(module.learner), *(c for c in callbacks if type(c) not in _ONLOOKERS)]
+    for part in involved:
+        if not own_capture(part):
+            return f"{type(part).__name__} does not declare `capture` itself"
+    return None
