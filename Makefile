@@ -47,10 +47,9 @@ bench: .venv/installed ## Time steps, evaluation and whole runs beside plain PyT
 	$(BIN)/python -m experiments.benchmarks.evaluation
 	$(BIN)/python -m experiments.benchmarks.whole_run
 
-gpu: .venv/installed-dev ## Run the CUDA tests, then the benchmark
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
-	$(BIN)/python -m pytest tests/test_cuda.py
-	$(MAKE) bench
+gpu: .venv/installed-dev ## Run the CUDA tests and the GPU benchmark, and renew the docs' table
+	$(BIN)/python -m experiments.gpu
+	$(BIN)/python -m experiments.publish
 
 results: .venv/installed ## Train what experiments/results lacks, and renew the docs from it
 	@# From a copy of the last commit, so that edits cannot reach a queue that takes hours.

@@ -17,9 +17,12 @@ from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, list_devices
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
 from cba_lightning.settings import declared_settings
-from experiments import selections
+from experiments import gpu, gpu_table, selections
 
-PAGES = [selections.ROOT / page for page in ("README.md", "docs/measured.md", "docs/methods.md")]
+PAGES = [
+    selections.ROOT / page
+    for page in ("README.md", "docs/measured.md", "docs/methods.md", "docs/performance.md")
+]
 _DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "tinyimagenet": "Tiny-ImageNet"}
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _READOUT_STEPS = {
@@ -174,6 +177,14 @@ def _gain(ours: Group, baseline: Group, readout: str) -> str:
     return f"{gain.mean:+.1f}{interval}"
 
 
+def _gpu(groups: Sequence[Group]) -> str:
+    if not gpu.RECORD.exists():
+        return "**Nothing has run on a card yet,** so there are no figures."
+    stages = json.loads(gpu.RECORD.read_text())["stages"]
+    table = _markdown(gpu_table.HEADER, gpu_table.rows(stages), labels=2)
+    return f"{gpu_table.caption(stages)}\n\n{table}"
+
+
 def _setting(group: Group) -> str:
     settings = group.settings
     blur = f"Blurry-{settings['stream.blur']} " if settings["stream.blur"] != "0" else ""
@@ -212,6 +223,7 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "not_run": _not_run,
     "readouts": _readouts,
     "best": _best,
+    "gpu": _gpu,
     "ablation": lambda groups: _variants(selections.ablation(groups)),
     "confirmation": lambda groups: _variants(selections.confirmation(groups)),
 }

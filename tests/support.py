@@ -58,8 +58,8 @@ def write_colour_classes(root, colours=COLOURS, train=10, test=4):
     return root
 
 
-def train(*overrides, config_dir=None):
-    return run(compose(*overrides, config_dir=config_dir))
+def train(*overrides, config_dir=None, callbacks=()):
+    return run(compose(*overrides, config_dir=config_dir), callbacks)
 
 
 def dataset_of(*overrides):

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cba_lightning import UserError
-from tests.support import METHODS, assembled, assert_same_state, copied_state, fit, train
+from tests.support import assembled, assert_same_state, copied_state, fit, train
 
 
 def test_parameter_counts_are_the_papers():
@@ -102,60 +101,3 @@ def test_only_the_backbone_runs_in_bf16(tiny):
         module.register_forward_hook(lambda _, __, out, n=name: dtypes.update({n: out.dtype}))
     fit(learner, list(data.stream)[:6])
     assert dtypes == {"backbone": torch.bfloat16, "head": torch.float32, "g": torch.float32}
-
-
-class Operations(TorchDispatchMode):
-    """Each operation with the shapes of its results, and those that read a value on the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.shapes, self.reads = [], []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        self.shapes.append((operation, getattr(result, "shape", None)))
-        if operation is torch.ops.aten.index.Tensor:
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-                *operation.tags
-            }
-        if waits:
-            self.reads.append(args[0])
-        return result
-
-
-@pytest.mark.parametrize(
-    "name", [*METHODS, "der_cba memory=balanced augment=strong scheduler=cosine grad_clip=1"]
-)
-def test_a_step_reads_nothing_on_the_host_and_keeps_its_shapes(tiny, name, monkeypatch):
-    learner, data = assembled(*tiny, *f"method={name}".split(), "cba.period=1", "log_every=100")
-    batches, traces, real = list(data.stream), [], data.module.training_step
-    last = len(batches) - 1
-
-    def watched(batch):
-        if batch.step not in (last - 2, last - 1):
-            return real(batch)
-        with Operations() as operations, monkeypatch.context() as patch:
-            for method in ("tolist", "numpy", "cpu"):
-                patch.setattr(torch.Tensor, method, lambda self: pytest.fail("read on the host"))
-            real(batch)
-        traces.append(operations)
-
-    data.module.training_step = watched
-    fit(learner, batches)
-    # Adam counts its steps in tensors that stay on the host, wherever the weights are.
-    states = learner.adaptor.optimizer.state.values() if learner.adaptor else []
-    counters = {id(state["step"]) for state in states}
-    assert [read for trace in traces for read in trace.reads if id(read) not in counters] == []
-
-    def passes(trace):
-        return [
-            shape
-            for op, shape in trace.shapes
-            if op is torch.ops.aten.addmm.default
-            or op is torch.ops.aten.native_batch_norm.default
-            or op is torch.ops.aten.relu_.default
-        ]
-
-    assert passes(traces[0]) == passes(traces[1]) != []

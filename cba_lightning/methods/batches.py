@@ -189,11 +189,11 @@ class Step:
             batch = make()
             return replace(batch, images=augment(batch.images, rng))
         height, width = self.images.shape[2:]
-        plan = self._transfer.add(augment.plan(count, height, width, rng))
+        transform = augment.plan((count, height, width), rng, self._transfer)
 
         def augmented() -> Batch:
             batch = make()
-            batch.images = augment.apply(batch.images, plan())
+            batch.images = transform(batch.images)
             return batch
 
         return _Awaited.after(self._transfer, augmented)

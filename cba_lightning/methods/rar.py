@@ -1,15 +1,13 @@
 """RAR (Zhang et al., 2022) as the CBA paper runs it: DER++ with RandAugment, and one update."""
 
 from dataclasses import dataclass, replace
-
-import numpy as np
-from torch import Tensor
+from functools import reduce
 
 from cba_lightning.methods.der import DER
 from cba_lightning.methods.traits import Traits
 from cba_lightning.settings import setting
-from cba_lightning.stream.augment import CropAndFlip
-from cba_lightning.stream.randaugment import rand_augment
+from cba_lightning.stream.augment import Augmentation, CropAndFlip, in_turn
+from cba_lightning.stream.randaugment import RandomOperation
 
 
 @dataclass(eq=False)
@@ -19,11 +17,10 @@ class RAR(DER):
     operations: int = setting(1, "RandAugment operations per image", least=0)
     magnitude: int = setting(14, "their strength, out of 30", least=0, most=30)
 
-    def augment(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+    @property
+    def augment(self) -> Augmentation:  # type: ignore[override]
+        """An object and not a function, so that a step can plan it."""
         first = self.context.augmentation
         if isinstance(first, CropAndFlip):
             first = replace(first, flip=False)
-        images = first(images, rng)
-        for _ in range(self.operations):
-            images = rand_augment(images, self.magnitude, rng)
-        return images
+        return reduce(in_turn, [RandomOperation(self.magnitude)] * self.operations, first)

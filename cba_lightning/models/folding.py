@@ -29,6 +29,6 @@ def fold_batchnorm(network: nn.Module) -> list[nn.Conv2d]:
                     norm.weight,
                     norm.bias,
                 )
-                sequence[index + 1] = nn.Identity()
+                sequence[index + 1] = nn.Identity().eval()
                 folded.append(layer)
     return folded

@@ -8,33 +8,28 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from cba_lightning.transfer import to_device
+from cba_lightning.transfer import Transfer
 
 Augmentation = Callable[[Tensor, np.random.Generator], Tensor]  # uint8 (B, 3, H, W) to the same
+Transform = Callable[[Tensor], Tensor]
+Shape = tuple[int, int, int]  # B, H, W
 
 
 class Planned(ABC):
-    """An augmentation whose random choices are one array, which can travel with a step's others."""
+    """An augmentation whose random choices can travel to the device with a step's others."""
 
     @abstractmethod
-    def plan(self, count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-        """On the host: a row of choices for each image."""
-
-    @abstractmethod
-    def apply(self, images: Tensor, plan: Tensor) -> Tensor:
-        """uint8 (B, 3, H, W) to a new tensor of the same kind."""
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        """Choose on the host, and return what then makes new images of a batch of this shape."""
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         count, _, height, width = images.shape
-        return self.apply(images, to_device(self.plan(count, height, width, rng), images.device))
+        return self.plan((count, height, width), rng, Transfer(images.device))(images)
 
 
 class Unaugmented(Planned):
-    def plan(self, count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-        return np.zeros((count, 1))
-
-    def apply(self, images: Tensor, plan: Tensor) -> Tensor:
-        return images.clone()  # A method may change a batch in place, unseen by the buffer.
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        return Tensor.clone  # A method may change a batch in place, unseen by the buffer.
 
 
 @dataclass(frozen=True)
@@ -44,15 +39,33 @@ class CropAndFlip(Planned):
     padding: int
     flip: bool
 
-    def plan(self, count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-        """The image's number, then the rows and the columns to take."""
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        count, height, width = shape
         top, left = rng.integers(2 * self.padding + 1, size=(2, count, 1))
         rows, columns = top + np.arange(height), left + np.arange(width)
         if self.flip:
             columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
-        return np.concatenate([np.arange(count)[:, None], rows, columns], axis=1)
+        taken = np.arange(count)[:, None, None], rows[:, :, None], columns[:, None]
+        indices = list(map(transfer.add, taken))
 
-    def apply(self, images: Tensor, plan: Tensor) -> Tensor:
-        numbers, rows, columns = plan.split([1, *images.shape[2:]], dim=1)
-        padded = F.pad(images, [self.padding] * 4).permute(0, 2, 3, 1)
-        return padded[numbers[:, None], rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+        def cropped(images: Tensor) -> Tensor:
+            padded = F.pad(images, [self.padding] * 4).permute(0, 2, 3, 1)
+            return padded[tuple(index() for index in indices)].permute(0, 3, 1, 2)
+
+        return cropped
+
+
+@dataclass(frozen=True)
+class _Both(Planned):
+    first: Planned
+    second: Planned
+
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        first, second = (one.plan(shape, rng, transfer) for one in (self.first, self.second))
+        return lambda images: second(first(images))
+
+
+def in_turn(first: Augmentation, second: Planned) -> Augmentation:
+    if isinstance(first, Planned):
+        return _Both(first, second)
+    return lambda images, rng: second(first(images, rng), rng)

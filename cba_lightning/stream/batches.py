@@ -38,13 +38,13 @@ class TaskData:
 class StreamBatch:
     """New images, and buffer slots to be trained on with them. Steps count from 0.
 
-    rows: the images', beside the pixels already, so that a step need not send them.
+    sent: the images' rows and the slots, each beside its pixels, so that no step sends them.
     """
 
     data: TaskData
     images: ImageSet
-    rows: Tensor
     slots: np.ndarray
+    sent: tuple[Tensor, Tensor]
     step: int
     step_in_task: int
     ends_task: bool
@@ -56,11 +56,11 @@ class StreamBatch:
 
     def load(self, buffer: Buffer) -> tuple[Tensor, np.ndarray]:
         """The images, on the device, and their labels, on the host."""
-        images = to_device(self.images.pixels[self.rows], self.images.device)
-        labels = self.images.labels
+        rows, slots = self.sent
+        images, labels = to_device(self.images.pixels[rows], self.images.device), self.images.labels
         if not len(self.slots):
             return images, labels
-        stored = buffer.read(self.slots)["images"]
+        stored = buffer.read(slots)["images"]
         return torch.cat([images, stored]), np.r_[labels, buffer.held_labels()[self.slots]]
 
 
@@ -99,12 +99,13 @@ class Stream:
             if len(groups[0]) < batch_size:
                 self.short_tasks.append(task)
             news = [data.images[items[items >= 0]] for items in groups]
-            sent = to_device(np.concatenate([new.rows for new in news]), images.pixels.device)
-            parts = zip(groups, news, sent.split(list(map(len, news))), strict=True)
-            for index, (items, new, rows) in enumerate(parts):
+            slots = [~items[items < 0] for items in groups]
+            sent_rows = _sent([new.rows for new in news], images.pixels.device)
+            parts = zip(news, slots, sent_rows, _sent(slots, images.device), strict=True)
+            for index, (new, own, *sent) in enumerate(parts):
                 seen += len(new)
                 place = len(self), index, index == len(groups) - 1, seen
-                self._batches.append(StreamBatch(data, new, rows, ~items[items < 0], *place))
+                self._batches.append(StreamBatch(data, new, own, (sent[0], sent[1]), *place))
 
     def _one_pass(
         self, data: TaskData, mix: Mix, batch_size: int, epoch: int, seed: int
@@ -132,3 +133,7 @@ class Stream:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.position = state["position"]
+
+
+def _sent(parts: list[np.ndarray], device: torch.device) -> Sequence[Tensor]:
+    return to_device(np.concatenate(parts), device).split(list(map(len, parts)))

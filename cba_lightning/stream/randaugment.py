@@ -6,6 +6,7 @@ that drew alike are transformed together.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
+from cba_lightning.stream.augment import Planned, Shape, Transform
 from cba_lightning.transfer import Transfer, to_device
 
 Operation = Callable[[Tensor], Tensor]
@@ -76,15 +78,25 @@ def _sharpened(images: Tensor, factor: float) -> Tensor:
     return pixels.clamp(0, 255).byte()
 
 
-def rand_augment(images: Tensor, magnitude: int, rng: np.random.Generator) -> Tensor:
-    """Apply one random operation to each of the uint8 images (B, 3, H, H)."""
-    table = [one for pair in operations(magnitude, images.shape[-1]) for one in pair]
-    drawn = rng.integers(len(table), size=len(images))
-    result, transfer = torch.empty_like(images), Transfer(images.device)
-    members = {
-        operation: transfer.add(np.flatnonzero([table[index] is operation for index in drawn]))
-        for operation in dict.fromkeys(table[index] for index in drawn)
-    }
-    for operation, index in members.items():
-        result[index()] = operation(images[index()].contiguous())
-    return result
+@dataclass(frozen=True)
+class RandomOperation(Planned):
+    """One random operation for each image. The images are square."""
+
+    magnitude: int
+
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        count, _, side = shape
+        table = [one for pair in operations(self.magnitude, side) for one in pair]
+        drawn = [table[index] for index in rng.integers(len(table), size=count)]
+        members = {
+            operation: transfer.add(np.flatnonzero([one is operation for one in drawn]))
+            for operation in dict.fromkeys(drawn)
+        }
+
+        def transformed(images: Tensor) -> Tensor:
+            result = torch.empty_like(images)
+            for operation, index in members.items():
+                result[index()] = operation(images[index()].contiguous())
+            return result
+
+        return transformed

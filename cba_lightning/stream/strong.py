@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cba_lightning.stream.augment import Planned
+from cba_lightning.stream.augment import Planned, Shape, Transform
+from cba_lightning.transfer import Transfer
 
 AREA, LOG_ASPECT = (0.2, 1.0), (np.log(3 / 4), np.log(4 / 3))
 JITTER_CHANCE, FACTOR, HUE_TURN = 0.8, (0.6, 1.4), (-0.1, 0.1)
@@ -36,19 +37,9 @@ class Choices:
 class Strong(Planned):
     flip: bool
 
-    def plan(self, count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-        return as_plan(self.choose(count, height, width, rng), height, width)
-
-    def apply(self, images: Tensor, plan: Tensor) -> Tensor:
-        count, _, height, width = images.shape
-        ys, xs, blends, rest = plan.split([height, width, 18, 2], dim=1)
-        turn, greyed = rest.T[..., None, None, None]
-        before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
-
-        grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
-        pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-        pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
-        return pixels.lerp_(_grey(pixels), greyed).round_().byte()
+    def plan(self, shape: Shape, rng: np.random.Generator, transfer: Transfer) -> Transform:
+        plan = transfer.add(as_plan(self.choose(*shape, rng), *shape[1:]))
+        return lambda images: transformed(images, plan())
 
     def choose(self, count: int, height: int, width: int, rng: np.random.Generator) -> Choices:
         amounts = np.c_[rng.uniform(*FACTOR, (count, 3)), rng.uniform(*HUE_TURN, count)]
@@ -82,6 +73,18 @@ def as_plan(choices: Choices, height: int, width: int) -> np.ndarray:
         np.c_[choices.amounts[:, HUE], choices.grey],
     ]
     return np.hstack(parts, dtype=np.float32)
+
+
+def transformed(images: Tensor, plan: Tensor) -> Tensor:
+    count, _, height, width = images.shape
+    ys, xs, blends, rest = plan.split([height, width, 18, 2], dim=1)
+    turn, greyed = rest.T[..., None, None, None]
+    before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
+
+    grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
+    pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
+    return pixels.lerp_(_grey(pixels), greyed).round_().byte()
 
 
 def _sampled_at(start: np.ndarray, length: np.ndarray, side: int) -> np.ndarray:

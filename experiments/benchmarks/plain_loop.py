@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from experiments.benchmarks.bare_loop import BATCH, CLASSES, RATE, resnet18
+from experiments.benchmarks.bare_loop import BATCH, CLASSES, RATE, WIDTH, resnet18
 
 PERIOD = 5
 Labelled = tuple[Image.Image, int]
@@ -29,9 +29,11 @@ AUGMENT = transforms.Compose(
 
 
 class PlainLoop:
-    def __init__(self, method: str, slots: int, device: torch.device) -> None:
+    def __init__(
+        self, method: str, slots: int, device: torch.device, width: int = WIDTH, batch: int = BATCH
+    ) -> None:
         self.der, self.cba, self.device = method.startswith("der"), method.endswith("_cba"), device
-        self.network = resnet18(device)
+        self.network, self.draw_size = resnet18(device, width), batch
         self.optimizer = torch.optim.SGD(self.network.parameters(), RATE)
         layers = nn.Linear(CLASSES, 256), nn.ReLU(), nn.Linear(256, CLASSES)
         self.adaptor = nn.Sequential(*layers).to(device)
@@ -46,7 +48,7 @@ class PlainLoop:
 
     def draws(self) -> list[list[Tensor]]:
         count = (2 if self.der else 1) if self.buffer else 0
-        return [self.batch(random.sample(self.buffer, BATCH)) for _ in range(count)]
+        return [self.batch(random.sample(self.buffer, self.draw_size)) for _ in range(count)]
 
     def adapted(self, raw: Tensor) -> Tensor:
         return raw + self.adaptor(raw.detach().softmax(dim=1)) if self.cba else raw

@@ -1,4 +1,4 @@
-"""Time a whole training step, at full width on CIFAR-100's shapes, beside the two plain loops.
+"""Time a whole training step, on CIFAR-100's shapes, beside the two plain loops.
 
 The loops take turns step by step, so that a change in the machine's speed meets all of them.
 """
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cba_lightning import hardware
 from cba_lightning.stream.batches import StreamBatch
-from experiments.benchmarks.bare_loop import BATCH, BareLoop, resnet18
+from experiments.benchmarks.bare_loop import BATCH, WIDTH, BareLoop, resnet18
 from experiments.benchmarks.noise import noise, run_on
 from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
 
@@ -27,14 +27,15 @@ WARM_UP_STEPS = 2
 class TakingTurns(Callback):
     """Our step is all the time between two turns of the others, and hooks divide it into parts."""
 
-    def __init__(self, method: str, device: torch.device) -> None:
+    def __init__(self, method: str, device: torch.device, width: int, batch: int) -> None:
         self.device = device
         self.loops: tuple[Any, ...] = ()
         if method != "rar":
-            self.loops = BareLoop(method.startswith("der"), device), PlainLoop(method, 500, device)
-        pixels = torch.randint(256, (BATCH, 32, 32, 3), dtype=torch.uint8).numpy()
+            bare = BareLoop(method.startswith("der"), device, width, batch)
+            self.loops = bare, PlainLoop(method, 500, device, width, batch)
+        pixels = torch.randint(256, (batch, 32, 32, 3), dtype=torch.uint8).numpy()
         self.stream = [(Image.fromarray(image), 0) for image in pixels]
-        size = 2048 if device.type == "cpu" else 8192
+        size = 32 * width if device.type == "cpu" else 8192
         bf16 = hardware.choose_precision("auto", device) == "bf16"
         self.matrix = torch.randn(size, size, device=device).to(torch.bfloat16 if bf16 else None)
         self.steps: list[dict[str, float]] = []
@@ -94,20 +95,23 @@ class TakingTurns(Callback):
         return fmean(step[name] for step in self.steps)
 
 
-def operations_per_image() -> int:
+def operations_per_image(width: int) -> int:
     """Of one forward pass. A backward pass takes twice as many."""
     with FlopCounterMode(display=False) as counter:
-        resnet18(torch.device("cpu")).eval()(torch.zeros(1, 3, 32, 32))
+        resnet18(torch.device("cpu"), width).eval()(torch.zeros(1, 3, 32, 32))
     return counter.get_total_flops()
 
 
-def measure(method: str, periods: int, device: torch.device) -> dict[str, str]:
-    turns = TakingTurns(method, device)
-    dataset = noise(WARM_UP_STEPS * BATCH, (1 + periods * PERIOD) * BATCH)
-    run_on(dataset, f"method={method}", callbacks=[turns])
+def measure(
+    method: str, device: torch.device, periods: int, width: int, batch: int
+) -> dict[str, str]:
+    turns = TakingTurns(method, device, width, batch)
+    dataset = noise(WARM_UP_STEPS * batch, (1 + periods * PERIOD) * batch)
+    batches = (f"{part}.batch_size={batch}" for part in ("stream", "replay", "cba"))
+    run_on(dataset, f"method={method}", f"backbone.width={width}", *batches, callbacks=[turns])
     ours = turns.mean("ours")
     rate = 2 * len(turns.matrix) ** 3 / turns.mean("product")
-    floor = turns.mean("image passes") * operations_per_image() / rate
+    floor = turns.mean("image passes") * operations_per_image(width) / rate
     row = {"ours": f"{1000 * ours:.1f} ms"}
     if turns.loops:
         row |= {name: f"{1000 * turns.mean(name):.1f} ms" for name in ("bare", "plain")}
@@ -130,11 +134,13 @@ def main() -> None:
         default=2 if device.type == "cpu" else 40,
         help=f"of {PERIOD} steps, one with an outer step",
     )
-    periods = parser.parse_args().periods
+    parser.add_argument("--width", type=int, default=WIDTH)
+    parser.add_argument("--batch", type=int, default=BATCH)
+    options = parser.parse_args()
     print(f"{hardware.device_name(device)}, {hardware.choose_precision('auto', device)}")
-    print(f"A step, mean of {periods * PERIOD}")
+    print(f"A step, mean of {options.periods * PERIOD}")
     for method in ("er", "er_cba", "der", "der_cba", "rar"):
-        figures = measure(method, periods, device).items()
+        figures = measure(method, device, **vars(options)).items()
         print(f"{method}:", "; ".join(f"{name} {value}" for name, value in figures), flush=True)
 
 

@@ -5,7 +5,7 @@ from scipy.stats import chisquare
 from torchvision.transforms import v2
 
 from cba_lightning.stream.augment import CropAndFlip
-from cba_lightning.stream.randaugment import operations, rand_augment
+from cba_lightning.stream.randaugment import RandomOperation, operations
 
 
 def noise(count, side):
@@ -38,7 +38,7 @@ def test_randaugment_has_torchvisions_outcomes_equally_often(side, magnitude):
     table = [key(one(image)[0]) for pair in operations(magnitude, side) for one in pair]
     assert set(table) == outcomes
 
-    drawn = rand_augment(image.repeat(700, 1, 1, 1), magnitude, np.random.default_rng(0))
+    drawn = RandomOperation(magnitude)(image.repeat(700, 1, 1, 1), np.random.default_rng(0))
     counts = np.unique([table.index(key(one)) for one in drawn], return_counts=True)
     expected = [700 * table.count(table[index]) / 28 for index in counts[0]]
     assert chisquare(counts[1], expected).pvalue > 0.001

@@ -7,7 +7,7 @@ from scipy.stats import binomtest, chisquare, ks_2samp, kstest, uniform
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
-from cba_lightning.stream.strong import Strong, as_plan
+from cba_lightning.stream.strong import Strong, as_plan, transformed
 from tests.support import METHODS, assembled, fit
 
 JITTER = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
@@ -19,7 +19,7 @@ def test_each_image_is_what_torchvision_makes_of_its_choices(count, height, widt
     images = torch.from_numpy(rng.integers(256, size=(count, 3, height, width), dtype=np.uint8))
     images[0] = images[0, :1]  # A grey image has no hue.
     choices, before = Strong(flip=True).choose(count, height, width, rng), images.clone()
-    ours = Strong(flip=True).apply(images, torch.from_numpy(as_plan(choices, height, width)))
+    ours = transformed(images, torch.from_numpy(as_plan(choices, height, width)))
     assert ours.dtype == torch.uint8
     assert torch.equal(images, before)
     for index, image in enumerate(images.double() / 255):
