@@ -14,9 +14,8 @@ from lightning import Callback
 from PIL import Image
 
 from cba_lightning import hardware
-from cba_lightning.datasets.images import Dataset, ImageSet
 from experiments.benchmarks.bare_loop import BATCH, CLASSES, WIDTH
-from experiments.benchmarks.noise import run_on
+from experiments.benchmarks.noise import hundred_classes, run_on
 from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
 
 # The plain loop stops then, and is compared by its time for a step.
@@ -33,14 +32,6 @@ class Size:
 
 
 REHEARSAL = Size(per_class=1, tasks=2, slots=20, width=2, batch=10)
-
-
-def generated(size: Size) -> Dataset:
-    train, test = size.per_class * CLASSES, max(size.per_class // 5, 1) * CLASSES
-    pixels = torch.randint(256, (train + test, 3, 32, 32), dtype=torch.uint8)
-    images = ImageSet.of(pixels, np.arange(train + test) % CLASSES)
-    names = list(map(str, range(CLASSES)))
-    return Dataset(images[:train], images[train:], names, [0.5] * 3, [0.25] * 3, "noise", [], [])
 
 
 def plain(size: Size, device: torch.device) -> dict[str, Any]:
@@ -69,7 +60,12 @@ def ours(size: Size, *settings: str) -> dict[str, Any]:
     sizes = (f"buffer={size.slots}", f"stream.tasks={size.tasks}", f"backbone.width={size.width}")
     replays = Replays()
     result = run_on(
-        generated(size), "method=der_cba", *sizes, *batches, *settings, callbacks=[replays]
+        hundred_classes(size.per_class),
+        "method=der_cba",
+        *sizes,
+        *batches,
+        *settings,
+        callbacks=[replays],
     )
     return {
         "steps": result.steps,

@@ -17,9 +17,19 @@ from experiments.benchmarks.bare_loop import CLASSES
 def noise(first_task: int, second_task: int) -> Dataset:
     """Two tasks of so many images."""
     labels = np.repeat([0, CLASSES - 1], [first_task, second_task])
+    return _dataset(labels, train=slice(None), test=np.array([0, -1]))
+
+
+def hundred_classes(per_class: int) -> Dataset:
+    """With a test image for every five training images, as CIFAR-100 has."""
+    train, test = per_class * CLASSES, max(per_class // 5, 1) * CLASSES
+    return _dataset(np.arange(train + test) % CLASSES, slice(train), slice(train, None))
+
+
+def _dataset(labels: np.ndarray, train: slice, test: slice | np.ndarray) -> Dataset:
     images = ImageSet.of(torch.randint(256, (len(labels), 3, 32, 32), dtype=torch.uint8), labels)
     names = [str(label) for label in range(CLASSES)]
-    return Dataset(images, images[np.array([0, -1])], names, [0.5] * 3, [0.25] * 3, "noise", [], [])
+    return Dataset(images[train], images[test], names, [0.5] * 3, [0.25] * 3, "noise", [], [])
 
 
 def run_on(dataset: Dataset, *overrides: str, callbacks: Sequence[Callback] = ()) -> Result:

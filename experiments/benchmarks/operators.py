@@ -1,5 +1,6 @@
 """Where the time of ER's passes goes on a CPU, by operator, and what an update adds to them."""
 
+import argparse
 import time
 from statistics import median
 
@@ -10,15 +11,21 @@ from cba_lightning import hardware
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.resnet import ResNet
 from cba_lightning.muon import Muon
-from experiments.benchmarks.bare_loop import BATCH, CLASSES
+from experiments.benchmarks.bare_loop import BATCH, CLASSES, WIDTH
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=WIDTH)
+    parser.add_argument("--batch", type=int, default=BATCH)
+    width, batch = vars(parser.parse_args()).values()
     device = torch.device("cpu")
     hardware.keep_freed_memory()
     bf16 = hardware.choose_precision("auto", device) == "bf16"
-    model = Classifier(ResNet(18, 64), nn.Linear(512, CLASSES), [0.5] * 3, [0.25] * 3, bf16)
-    batches = list(torch.randint(256, (2, BATCH, 3, 32, 32), dtype=torch.uint8))
+    model = Classifier(
+        ResNet(18, width), nn.Linear(8 * width, CLASSES), [0.5] * 3, [0.25] * 3, bf16
+    )
+    batches = list(torch.randint(256, (2, batch, 3, 32, 32), dtype=torch.uint8))
 
     def passes() -> None:
         model.zero_grad()
@@ -41,6 +48,8 @@ def main() -> None:
             start = time.perf_counter()
             turn()
             seconds[name].append(time.perf_counter() - start)
+        if not bf16:  # torch's Muon then emulates it, and one turn may take minutes.
+            turns.pop("torch.optim.Muon", None)
     print(", ".join(f"{name} {1000 * median(times):.0f} ms" for name, times in seconds.items()))
 
     with torch.profiler.profile() as profile:
