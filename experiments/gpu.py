@@ -27,7 +27,9 @@ Command = list[str | Path]
 def run_stage(commands: list[Command], seconds: float, scratch: Path) -> dict[str, Any]:
     """Run them side by side. The result has a `failure` unless all of them succeed in time."""
     paths = [str(ROOT), str(scratch / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    threads = max(1, (os.cpu_count() or 1) // len(commands))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment.setdefault("OMP_NUM_THREADS", str(threads))
     started, failure = time.monotonic(), None
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with ExitStack() as stack:
