@@ -17,6 +17,9 @@ from .models.feature_heads import nearest_mean_classifier as nearest_mean_classi
 from .runs.result import Result as Result
 from .runs.result import load_result as load_result
 from .stream.batches import Mix as Mix
+from .stream.kinds import StreamKind as StreamKind
+from .stream.kinds import Stretch as Stretch
+from .stream.kinds import TrainingSet as TrainingSet
 from .stream.tasks import Task as Task
 from .training.runner import run as run
 

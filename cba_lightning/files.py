@@ -9,6 +9,7 @@ from typing import IO, Any
 
 # Lists what a report wrote, so that nothing else is replaced, and none of it is taken for data.
 REPORT_MANIFEST = ".written"
+PREDICTIONS_HEADER = ("file", "class", "confidence")
 
 
 @contextmanager

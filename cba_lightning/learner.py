@@ -69,6 +69,7 @@ class Learner(nn.Module):
         updates: int = 1,
         grad_clip: float | None = None,
         bf16: bool = False,
+        input_size: int | None = None,
     ) -> None:
         super().__init__()
         name = type(method).__name__
@@ -84,10 +85,11 @@ class Learner(nn.Module):
         self.steps = self.steps_in_task = 0
         self.logged: Logged = []
 
-        feature_size = feature_size_of(backbone, image_shape)
+        resized = (image_shape[0], input_size, input_size) if input_size else image_shape
+        feature_size = feature_size_of(backbone, resized)
         known = tasks or [Task(0, range(classes))]
         head = method.build_head(feature_size, known)
-        self.model = Classifier(backbone, head, *normalization, bf16).train()
+        self.model = Classifier(backbone, head, *normalization, bf16, input_size).train()
         self.buffer = Buffer(buffer, image_shape, memory, most_images)
         self.adaptor = None if adaptor is None else adaptor.requires_grad_(False)
         self.method = method

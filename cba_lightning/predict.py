@@ -14,9 +14,9 @@ from cba_lightning.cli.imports import import_heavy
 from cba_lightning.cli.spreadsheet import as_text
 from cba_lightning.datasets.scan import is_image, scan
 from cba_lightning.errors import UserError, first_few
+from cba_lightning.files import PREDICTIONS_HEADER
 
 _BATCH = 100
-_HEADER = ("file", "class", "confidence")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
         rows = list(_predict(arguments.run, arguments.trust, files, unreadable))
         if not rows:
             raise UserError(f"No image could be read: {first_few(unreadable)}.")
-        csv.writer(table, lineterminator="\n").writerows([_HEADER, *rows])
+        csv.writer(table, lineterminator="\n").writerows([PREDICTIONS_HEADER, *rows])
         if arguments.output is None:
             print(table.getvalue(), end="")
         else:
@@ -63,7 +63,7 @@ def _check_output(path: Path | None) -> None:
     )
     if holds_more:
         with contextlib.suppress(OSError), path.open("rb") as file:
-            holds_more = not file.read(100).startswith(",".join(_HEADER).encode())
+            holds_more = not file.read(100).startswith(",".join(PREDICTIONS_HEADER).encode())
     if is_image(path.name) or holds_more:
         raise UserError(f"--output {path} is not a table of predictions. Name a .csv file.")
 
@@ -91,9 +91,8 @@ def _predict(
 
     device = choose_device("auto")
     classifier = load_classifier(run, trust).to(device).requires_grad_(False)
-    decoded = zip(
-        files, decode_files(files, classifier.image_size, title="Predicting"), strict=True
-    )
+    images = decode_files(files, classifier.image_size, classifier.depth, title="Predicting")
+    decoded = zip(files, images, strict=True)
     while chunk := list(itertools.islice(decoded, _BATCH)):
         unreadable += [f"{file} ({describe(e)})" for file, e in chunk if isinstance(e, Exception)]
         if readable := [(file, pixels) for file, pixels in chunk if isinstance(pixels, np.ndarray)]:

@@ -24,7 +24,8 @@ def setting(
 
     needs: another setting, without which this one has no effect.
     added: it came after the first release, and its default does what was done before it. At that
-        default it stays out of a run's name, so earlier runs are still found.
+        default it stays out of a run's name, so earlier runs are still found. If another value
+        does that, give it as `earlier`.
     """
     metadata = {"about": about, "changes": changes, "needs": needs, "added": added, **limits}
     if isinstance(default, list | dict):

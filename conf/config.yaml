@@ -1,5 +1,5 @@
 # Settings are declared, with their defaults and limits, in cba_lightning/config/ and in each method.
-# Later entries win: a dataset adjusts the defaults, a method adjusts those, an experiment all.
+# Later entries win: a dataset adjusts the defaults, then a stream, a method and an experiment.
 defaults:
   - schema/Config@_here_
   - _self_
@@ -10,6 +10,7 @@ defaults:
   - augment: crop_flip
   - logger: null
   - data: cifar10
+  - stream: classes
   - method: er_cba
   - experiment: null
   - override hydra/job_logging: none

@@ -8,7 +8,7 @@ import logging
 import pickle
 import sys
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,7 +70,7 @@ class Sweep:
         self._config_dir = config_dir
         self._loader = GlobalHydra.instance().config_loader()
         self._parser = OverridesParser.create(self._loader)
-        self._datasets: dict[tuple[Any, ...], Dataset | UserError] = {}
+        self._datasets: dict[tuple[str, str], Dataset | UserError] = {}
         self._composed: dict[tuple[str, ...], bytes] = {}
         self._parse = cache(self._parser.parse_override)
         self._overrides = overrides
@@ -188,7 +188,7 @@ class Sweep:
             config = check_quickly(self._compose(overrides))
             open_dataset = import_heavy("datasets.catalog").open_dataset
             config = check_with_classes(config, self._config_dir)
-        key = astuple(config.data)
+        key = (config.data.name, repr(config.data))
         if key not in self._datasets:
             try:
                 self._datasets[key] = open_dataset(config.data, download)

@@ -11,12 +11,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from cba_lightning.config.components import Memory, ResNet
+from cba_lightning.config.data_checks import (
+    check_data,
+    check_stream,
+    check_stream_kind,
+    gather_arguments,
+)
 from cba_lightning.config.own_files import refuse_hidden_modules
 from cba_lightning.config.part_checks import check_classes, check_part
 from cba_lightning.config.schema import PARTS, Config, Eval
 from cba_lightning.config.targets import traits_of
 from cba_lightning.config.trainer_flags import REFUSED
-from cba_lightning.datasets.source import Data
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.evaluation.readout_names import canonical_readout
 from cba_lightning.settings import check_limits
@@ -32,6 +37,7 @@ def check_with_classes(config: Config, config_dir: Path | None) -> Config:
     refuse_hidden_modules(config, config_dir)
     _check_method(config)
     check_classes(config)
+    check_stream_kind(config.stream)
     return config
 
 
@@ -43,19 +49,19 @@ def check_quickly(composed: DictConfig) -> Config:
         raise UserError(f"{error.full_key} has no default. Give it a value.") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    gather_arguments(values["data"])
     config: Config = _section(Config, values, prefix="")
     for group in PARTS:
         setattr(config, group, check_part(group, getattr(config, group)))
     config.buffer = _slots(config.buffer)
     config.graphs = config.graphs if config.graphs == "auto" else bool(config.graphs)
-    config.stream.class_order = _class_order(config.stream.class_order)
     _check_readouts(config.eval, config.backbone)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):
         raise UserError(f"device={config.device} is not one of auto, cpu, cuda and cuda:N.")
     if "tensorboard" in config.logger and not find_spec("tensorboard"):
         raise UserError("logger=tensorboard needs the extra: pip install '.[tensorboard]'.")
-    _check_data(config.data)
-    _check_blur(config)
+    check_data(config.data)
+    check_stream(config)
     return config
 
 
@@ -83,16 +89,6 @@ def _slots(value: Any) -> int:
     raise UserError(f"buffer={value} is not a number of slots, such as 500 or 5k.")
 
 
-def _class_order(order: Any) -> str | int | list[str]:
-    if isinstance(order, list):
-        return [str(name) for name in order]
-    if order in ("label", "seed") or (type(order) is int and order >= 0):
-        return order
-    raise UserError(
-        f"stream.class_order={order} is not label, seed, a number from 0, or a [list,of,names]."
-    )
-
-
 def _check_readouts(settings: Eval, backbone: dict[str, Any]) -> None:
     readouts = {canonical_readout("eval.readouts", name) for name in settings.readouts}
     if settings.predict is not None:
@@ -108,23 +104,6 @@ def _check_readouts(settings: Eval, backbone: dict[str, Any]) -> None:
             )
 
 
-def _check_data(data: Data) -> None:
-    if data.name == "folder" and not (data.root and data.size):
-        raise UserError("data=folder needs data.root, the folder of images, and data.size.")
-    if data.name != "folder" and data.size is not None:
-        raise UserError(f"data.size is for data=folder; {data.name} keeps its own size.")
-
-
-def _check_blur(config: Config) -> None:
-    blur = config.stream.blur
-    if 0 < blur < 1:
-        raise UserError(
-            f"stream.blur={blur:g} is a percentage, from 1 to 100. Did you mean {100 * blur:g}?"
-        )
-    if blur and config.stream.tasks == 1:
-        raise UserError(f"stream.blur={blur:g} needs other tasks to deal to, but stream.tasks=1.")
-
-
 def _check_method(config: Config) -> None:
     name, traits = config.method["name"], traits_of(config.method)
     if not traits.buffer:
@@ -134,9 +113,9 @@ def _check_method(config: Config) -> None:
             f"buffer=0 leaves {name} nothing to replay. Write 5000 or 5k with no comma, "
             "or use method=sgd."
         )
-    if config.stream.blur and traits.tasks == "disjoint":
+    if (blur := config.stream["blur"]) and traits.tasks == "disjoint":
         raise UserError(
-            f"stream.blur={config.stream.blur:g} does not suit {name}: its loss and its buffer "
+            f"stream.blur={blur:g} does not suit {name}: its loss and its buffer "
             "quotas assume that each class comes in one task. Use stream.blur=0."
         )
     if traits.buffer not in ("reservoir", None) and config.memory["_target_"] != Memory._target_:

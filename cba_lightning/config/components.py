@@ -6,11 +6,14 @@ Each is an argument of the class, unless `Config` lists it as the framework's ow
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 from omegaconf import MISSING
 
 from cba_lightning.settings import setting
+
+_of_stream = partial(setting, changes="stream")
 
 
 @dataclass
@@ -109,6 +112,41 @@ class Cosine(Scheduler):
     _target_: str | None = "cba_lightning.schedules.Cosine"
     warmup: float = setting(0.05, "share of the stream in which the rate rises", least=0, below=1)
     floor: float = setting(0.0, "the final rate, as a share of the highest", least=0, most=1)
+
+
+@dataclass
+class Stream(Component):
+    name: str = _of_stream("classes", "its label", added=True)
+    _target_: str = _of_stream(
+        "cba_lightning.stream.kinds.Classes", "a subclass of StreamKind", added=True
+    )
+    tasks: Any = _of_stream(None, "number of tasks, or their sizes, such as [50,25,25]")
+    blur: float = _of_stream(0.0, "percent of images dealt to other tasks", least=0, most=100)
+    class_order: Any = _of_stream(
+        "label", "label, seed, a number that seeds it, or a list of names or labels"
+    )
+    imbalance: float = _of_stream(
+        1.0, "the rarest class, as a share of the commonest", added=True, above=0, most=1
+    )
+    batch_size: int = _of_stream(32, "new images per step", least=1)
+    drop_last: bool | None = _of_stream(
+        None, "drop a short last batch; else only for published data", added=True, earlier=True
+    )
+    epochs: int = _of_stream(1, "passes over each task", least=1)
+    updates: int = _of_stream(1, "updates per stream batch, each with fresh draws", least=1)
+
+
+@dataclass
+class SiBlurry(Stream):
+    _target_: str = "cba_lightning.stream.si_blurry.SiBlurry"
+    disjoint: float = setting(MISSING, "percent of classes that keep to a task", least=0, most=100)
+    fixed_sizes: bool = setting(MISSING, "equal tasks in place of random ones")
+
+
+@dataclass
+class Domains(Stream):
+    _target_: str = "cba_lightning.stream.kinds.Domains"
+    domain_order: Any = setting(MISSING, "as class_order, for the domains")
 
 
 @dataclass

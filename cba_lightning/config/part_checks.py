@@ -93,7 +93,7 @@ def _declared_values(group: str, schema: Any, options: Options) -> Options:
 
 
 def _as_type(key: str, value: Any, kind: Any) -> Any:
-    if type(value) in (get_args(kind) if isinstance(kind, UnionType) else [kind]):
+    if kind is Any or type(value) in (get_args(kind) if isinstance(kind, UnionType) else [kind]):
         return value
     try:
         typed = OmegaConf.structured(_holder(kind)(value))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-_PATHS = ("data.root", "data.cache", "out")
+_PATHS = ("data.root", "data.cache", "data.labels", "data.include", "out")
 _READ_AS_TYPED = re.compile(
     r"(?!(true|false|inf|nan)$)[a-z/][\w/.-]*|null", re.ASCII | re.IGNORECASE
 )

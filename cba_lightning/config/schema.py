@@ -13,23 +13,10 @@ from cba_lightning.config.trainer_flags import TrainerFlags
 from cba_lightning.datasets.source import Data
 from cba_lightning.settings import declared_settings, setting
 
-_of_stream = partial(setting, changes="stream")
 _of_scoring = partial(setting, changes="scoring")
 _incidental = partial(setting, changes="nothing")
-
-
-@dataclass
-class Stream:
-    tasks: int | None = _of_stream(None, "number of tasks", least=1)
-    blur: float = _of_stream(
-        0.0, "Blurry-K: percent of a task dealt to the others", least=0, most=100
-    )
-    class_order: Any = _of_stream(
-        "label", "label, seed, a number that seeds it, or a list of names"
-    )
-    batch_size: int = _of_stream(32, "new images per step", least=1)
-    epochs: int = _of_stream(1, "passes over each task", least=1)
-    updates: int = _of_stream(1, "updates per stream batch, each with fresh draws", least=1)
+# Every stream has these settings, and its class is given those that it names.
+OFFERED = ("tasks", "blur", "class_order")
 
 
 @dataclass
@@ -42,6 +29,9 @@ class Eval:
     every: int = _of_scoring(50, "steps between anytime evaluations; 0 for none", least=0)
     samples: int = _of_scoring(
         1000, "test images that they score; 0 for all", needs="eval.every", least=0
+    )
+    every_images: int = _of_scoring(
+        0, "stream images between the tests of A_AUC; 0 for none", added=True, least=0
     )
     readouts: list[str] = _of_scoring([], "readouts to score too, such as [average+discriminant]")
     readouts_each_task: bool = _of_scoring(
@@ -114,7 +104,11 @@ class Config:
     buffer: Any = setting(500, "replay slots: 5000 or 5k")
     memory: Any = part(components.Memory, needs="buffer")
     seed: int = setting(0, "seeds the weights, the stream and the draws", least=0)
-    stream: Stream = field(default_factory=Stream)
+    stream: Any = part(
+        components.Stream,
+        own=("name", "batch_size", "epochs", "updates", "imbalance", "drop_last", *OFFERED),
+        changes="stream",
+    )
     replay: Replay = field(default_factory=Replay)
     augment: Any = part(components.Augment, optional=("padding", "flip"))
     cba: Any = part(

@@ -79,7 +79,7 @@ def fit_arguments(key: str, options: Options) -> None:
 
 def build(key: str, options: Options, *args: Any, kind: type = object, **offered: Any) -> Any:
     """An instance of `kind`. What is `offered` goes to a constructor that names it, unless set."""
-    wanted = offered.keys() & parameters_of(key, options).keys() - options.keys()
+    wanted = offered.keys() & parameters_of(key, options).keys() - _arguments(key, options).keys()
     label = f"{key}={options['name']}" if "name" in _declared(key)["own"] else key
     try:
         given = {name: offered[name] for name in wanted}

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from cba_lightning.datasets.cache import Decoding, cached, stamp
-from cba_lightning.datasets.class_folders import load_class_folders
+from cba_lightning.datasets.cache import cached, stamp
+from cba_lightning.datasets.cache_entry import Decoding
 from cba_lightning.datasets.download import download
 from cba_lightning.datasets.images import Dataset
-from cba_lightning.datasets.layout import find_layout, split_of
+from cba_lightning.datasets.layout import find_classes
+from cba_lightning.datasets.listing import load_listing
+from cba_lightning.datasets.names import split_of
 from cba_lightning.datasets.scan import is_leftover
 from cba_lightning.datasets.source import Data
 from cba_lightning.errors import NotDownloadedError, UserError
@@ -66,6 +68,12 @@ class Benchmark:
             dataset = _from_copy(self, data, source)
         elif root is not None and (folder := _find_class_folders(self, root)):
             dataset = _from_class_folders(self, data, folder)
+        elif root is not None:
+            raise UserError(
+                f"data.root={root} holds neither {self.archive}, nor its unpacked folder, nor "
+                f"{self.classes} class folders in train and test. Leave it out to download into "
+                "data.cache, or use data=folder for images of your own."
+            )
         else:
             source = data.cache_path / self.archive
             if not source.exists():
@@ -73,8 +81,6 @@ class Benchmark:
                     raise NotDownloadedError(f"{self.archive} has not been downloaded.")
                 download(data.url or self.url, data.md5 or self.md5, source)
             dataset = _from_copy(self, data, source)
-            if root is not None:
-                dataset = replace(dataset, notes=[f"{root} has no copy, so {source} is used."])
 
         notes = list(dataset.notes)
         if (found := (len(dataset.train), len(dataset.test))) != self.images:
@@ -136,9 +142,9 @@ def _find_class_folders(benchmark: Benchmark, root: Path) -> Path | None:
 
 
 def _from_class_folders(benchmark: Benchmark, data: Data, folder: Path) -> Dataset:
-    layout = find_layout(folder)
-    if layout.test is None:
+    listing = find_classes(folder)
+    if listing.test is None:
         raise UserError(f"{folder} has no test split in class folders, which {data.name} needs.")
     if benchmark.class_folders_note:
-        layout.notes.append(benchmark.class_folders_note)
-    return load_class_folders(layout, data, benchmark.side)
+        listing.notes.append(benchmark.class_folders_note)
+    return load_listing(listing, data, benchmark.side)

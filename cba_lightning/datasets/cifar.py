@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cba_lightning.datasets.cache import Decoding, Labelled
+from cba_lightning.datasets.cache_entry import Decoding, Labelled
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class CifarFormat:
         train = [image for name in self.train for image in self._images(members[name])]
         test = self._images(members[self.test])
         classes = [str(name) for name in members[self.meta][self.names_key]]
-        if unknown := {label for _, label in train + test} - set(range(len(classes))):
+        if unknown := {int(image[1]) for image in train + test} - set(range(len(classes))):
             raise ValueError(f"no class has the label {min(unknown)}")
         return Decoding(classes, 32, len(train) + len(test), train, test)
 

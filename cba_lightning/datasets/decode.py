@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
+from cba_lightning.datasets.depth import Depth
 from cba_lightning.errors import UnreadableImagesError
 
 # Half as much again as the largest phone cameras take.
@@ -23,7 +24,7 @@ class TooLargeError(ValueError):
     pass
 
 
-def square_pixels(image: Image.Image, side: int, ours: bool) -> np.ndarray:
+def square_pixels(image: Image.Image, side: int, depth: Depth, ours: bool) -> np.ndarray:
     """(3, side, side): upright, on white, scaled by the shorter side and cropped at the centre.
 
     An image that is not `ours` is left as it was.
@@ -33,11 +34,7 @@ def square_pixels(image: Image.Image, side: int, ours: bool) -> np.ndarray:
     if ours:
         # A JPEG then decodes at a fraction of its size. Twice the target keeps the resize smooth.
         image.draft(None, (2 * side, 2 * side))
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no agreed range")
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    image = ImageOps.exif_transpose(depth.to_8_bits(image))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -45,9 +42,16 @@ def square_pixels(image: Image.Image, side: int, ours: bool) -> np.ndarray:
 
 
 def decode_files(
-    names: Sequence[str], side: int, opener: Opener = str, title: str | None = "Decoding"
+    names: Sequence[str],
+    side: int,
+    depth: Depth | None = None,
+    opener: Opener = str,
+    title: str | None = "Decoding",
 ) -> Iterator[np.ndarray | Exception]:
     """Each file's pixels, in order, or why it has none."""
+    import pillow_heif  # Here, so that a machine which decodes nothing can do without it.
+
+    pillow_heif.register_heif_opener()
 
     def decode(name: str) -> np.ndarray | Exception:
         try:
@@ -55,7 +59,7 @@ def decode_files(
             if isinstance(source, str) and not os.path.getsize(source):
                 raise ValueError("empty")
             with Image.open(source) as image:
-                return square_pixels(image, side, ours=True)
+                return square_pixels(image, side, depth or Depth(), ours=True)
         except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
             return error.with_traceback(None)
 
@@ -92,23 +96,27 @@ def describe(error: Exception) -> str:
 class FileSplits:
     """Decodes labelled files split by split, and names every unreadable one after the last."""
 
-    def __init__(self, side: int, skip_unreadable: bool, opener: Opener = str) -> None:
+    def __init__(
+        self, side: int, skip_unreadable: bool, opener: Opener = str, bits: int | None = None
+    ) -> None:
         self.side, self.skip_unreadable, self.opener = side, skip_unreadable, opener
+        self.depth = Depth(bits)
         self.unreadable: list[str] = []
 
-    def images(
-        self, files: Sequence[tuple[str, int]], title: str, last: bool
-    ) -> Iterator[tuple[np.ndarray, int]]:
-        decoded = decode_files([name for name, _ in files], self.side, self.opener, title)
-        for (name, label), pixels in zip(files, decoded, strict=True):
+    def images(self, files: Sequence[tuple[Any, ...]], title: str, last: bool) -> Iterator[Any]:
+        """Each file's tuple, with its pixels in place of its name."""
+        names = [name for name, *_ in files]
+        decoded = decode_files(names, self.side, self.depth, self.opener, title)
+        for (name, *labels), pixels in zip(files, decoded, strict=True):
             if isinstance(pixels, np.ndarray):
-                yield pixels, label
+                yield pixels, *labels
                 continue
             self.unreadable.append(f"{name} ({describe(pixels)})")
             if isinstance(pixels, TooLargeError):
                 self._refuse_unreadable()
         if last:
             self._refuse_unreadable()
+            self.depth.check()
 
     def _refuse_unreadable(self) -> None:
         if self.unreadable and not self.skip_unreadable:

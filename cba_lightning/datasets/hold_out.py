@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from cba_lightning.datasets.images import Dataset, ImageSet
+from cba_lightning.errors import UserError, first_few
 from cba_lightning.seeds import generator
 
 
@@ -19,3 +21,27 @@ def hold_out(labels: np.ndarray, share: float, purpose: str) -> np.ndarray:
     sizes = np.bincount(labels)
     held = np.minimum(np.maximum(np.round(sizes * share), 1), sizes - 1)
     return rank_within_class(labels, purpose) < held[labels]
+
+
+def long_tail(labels: np.ndarray, rarest: float) -> np.ndarray:
+    """A mask under which the classes' sizes fall exponentially, to `rarest` times the largest.
+
+    Larger classes come first, and equal ones in the order of their labels.
+    """
+    sizes = np.bincount(labels)
+    place = np.argsort(np.argsort(-sizes, kind="stable"))
+    kept = np.floor(sizes.max() * rarest ** (place / max(len(sizes) - 1, 1)) + 1e-9)
+    return rank_within_class(labels, "long tail") < np.maximum(kept, 1)[labels]
+
+
+def without_copies(test: ImageSet, train: ImageSet, dataset: Dataset) -> ImageSet:
+    """The test images whose pixels no training image has. Published datasets keep them all."""
+    if dataset.originals is None:
+        return test
+    kept = test[~np.isin(dataset.originals[test.rows], dataset.originals[train.rows])]
+    if lost := [dataset.classes[label] for label in np.setdiff1d(test.labels, kept.labels)]:
+        raise UserError(
+            f"Every image that would score {first_few(lost)} is a copy of a training image. "
+            "Give other test images, or remove the test split, and some are held out."
+        )
+    return kept

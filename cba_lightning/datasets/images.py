@@ -1,7 +1,7 @@
 """Labelled images, held as one uint8 tensor that any number of subsets share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -51,7 +51,10 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Two subsets of one tensor. `mean` and `std` are per channel, for pixels scaled to 0..1."""
+    """Two subsets of one tensor. `mean` and `std` are per channel, for pixels scaled to 0..1.
+
+    domain_of, originals: for each row of the tensor, its domain, and the first with its pixels.
+    """
 
     train: ImageSet
     test: ImageSet
@@ -62,3 +65,7 @@ class Dataset:
     notes: list[str]
     unreadable: list[str]
     test_is_held_out: bool = False  # By `data.test_share`.
+    domains: list[str] = field(default_factory=list)
+    domain_of: np.ndarray | None = None
+    originals: np.ndarray | None = None
+    test_copies: int = 0

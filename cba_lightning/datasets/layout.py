@@ -1,23 +1,25 @@
 """Reads a folder tree as a person would: which folders are splits, and which are classes."""
 
+import os
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cba_lightning.datasets.scan import Tree, is_image, is_leftover, is_own_output, scan
+from cba_lightning.datasets.ambiguity import refuse_ambiguity
+from cba_lightning.datasets.listing import File, Listing
+from cba_lightning.datasets.names import FILLER, loose, split_of
+from cba_lightning.datasets.scan import (
+    NO_CLASS,
+    Tree,
+    is_image,
+    is_leftover,
+    is_own_output,
+    scan_root,
+)
 from cba_lightning.errors import UserError
 
-# In order of preference: a labelled test set is scored before a validation set.
-_SPLITS = {
-    "train": "train(ing)?|trn",
-    "test": "test(ing|s)?|tst",
-    "val": "val(id(ation|ate)?)?|dev|eval(uation)?|holdout",
-}
-_FILLER = "(set|data(set)?|images?|imgs?|split|files)"
-# Without images these are no class that was left empty.
-_NO_CLASS = re.compile(
-    r"(new|untitled) folder.*|annotations?|labels?|meta(data)?|docs?|runs|scripts?", re.IGNORECASE
-)
+_BY_TABLE = "or name a table of their labels with data.labels"
 
 ClassFolders = list[tuple[str, Tree]]
 
@@ -32,30 +34,33 @@ class Layout:
     notes: list[str] = field(default_factory=list)
 
 
-def find_layout(root: Path) -> Layout:
-    if not root.is_dir():
-        advice = "Unpack it first." if root.exists() else "Check the path."
-        raise UserError(f"data.root={root} is not a folder. {advice}")
-    root = root.absolute()
-    layout = _read(scan(_climb(root)))
+def find_classes(root: Path, include: str | None = None) -> Listing:
+    root = Path(os.path.abspath(root))
+    top = scan_root(root if include else _climb(root)).only(include)
+    layout = _read(top)
     if layout.tree.path != root:
         layout.notes.insert(
             0, f"data.root={root} is not the dataset's top: read {layout.tree.path}"
         )
-    return layout
+    test = None if layout.test is None else _files(layout.test)
+    listing = Listing(layout.tree, _files(layout.train), test, layout.notes)
+    if classes := [folder for _, folder in (*layout.train, *(layout.test or ()))]:
+        refuse_ambiguity(top, root, classes, listing)
+    return listing
 
 
-def split_of(name: str) -> str | None:
-    """Which split a name stands for: `Training`, `seg_test`, `valid set`, `train2017`."""
-    words = re.sub(r"[\W\d_]+", " ", name.casefold()).strip()
-    for split, pattern in _SPLITS.items():
-        if re.fullmatch(rf"(.* )?({pattern}) ?{_FILLER}?( copy)?", words):
-            return split
-    return None
+def _files(folders: ClassFolders) -> list[File]:
+    for name, count in Counter(loose(name) for name, _ in folders).items():
+        if count > 1:
+            twins = " and ".join(str(tree.path) for other, tree in folders if loose(other) == name)
+            raise UserError(f"{twins} name one class twice. Merge or rename them.")
+    return [File(path, name) for name, tree in folders for path in tree.all_images()]
 
 
 def _climb(root: Path) -> Path:
     """The dataset's top, if `root` is one of its splits or one of its classes."""
+    if not root.is_dir():
+        return root
     for split in (root, root.parent):
         if split_of(split.name) and not _has_images(split):
             beside = [path for path in _subfolders(split.parent) if _subfolders(path)]
@@ -92,14 +97,17 @@ def _read(tree: Tree) -> Layout:
         return _read(datasets[0])
     if datasets:
         names = ", ".join(folder.name for folder in datasets)
-        raise UserError(f"{tree.path} holds several datasets ({names}). Point data.root at one.")
+        raise UserError(
+            f"{tree.path} holds several datasets ({names}). Point data.root at one, or give "
+            "data.level=2 if they are domains of one."
+        )
 
     if "train" in splits:
         return _from_train_alone(tree, splits["train"])
     if len(tree.filled) > 1 and all(split_of(folder.name) for folder in tree.filled):
         raise UserError(
             f"{tree.path} has no training split with a folder for each class. "
-            "Sort the images into train/<class>/."
+            f"Sort the images into train/<class>/, {_BY_TABLE}."
         )
     return _from_classes(tree)
 
@@ -134,7 +142,7 @@ def _unwrap(split: Tree) -> Tree:
     """Skip folders that only wrap another, as in `train/train/<class>` or `test/images/*.jpg`."""
     while len(split.folders) == 1 and not split.images:
         inner = split.folders[0]
-        if not (inner.filled or split_of(inner.name) or re.fullmatch(_FILLER, inner.name.lower())):
+        if not (inner.filled or split_of(inner.name) or re.fullmatch(FILLER, inner.name.lower())):
             break
         split = inner
     return split
@@ -143,7 +151,11 @@ def _unwrap(split: Tree) -> Tree:
 def _from_splits(tree: Tree, splits: dict[str, Tree]) -> Layout:
     train, test = splits["train"], splits.get("test") or splits["val"]
     notes = _unused(tree, train, test)
-    return Layout(tree, _classes(_unwrap(train)), _classes(_unwrap(test)), notes)
+    classes = _classes(_unwrap(train))
+    # In the training split's order, however the test split spells them.
+    order = {loose(name): place for place, (name, _) in enumerate(classes)}
+    tested = sorted(_classes(_unwrap(test)), key=lambda one: order.get(loose(one[0]), 0))
+    return Layout(tree, classes, tested, notes)
 
 
 def _from_train_alone(tree: Tree, train: Tree) -> Layout:
@@ -160,7 +172,7 @@ def _from_classes(tree: Tree) -> Layout:
     if len(classes) < 2:
         raise UserError(
             f"{tree.path} needs a folder of images for each of at least two classes, "
-            f"and has {len(classes)}. Sort the images, or point data.root elsewhere."
+            f"and has {len(classes)}. Sort the images, {_BY_TABLE}."
         )
     # The other way round: <class>/train and <class>/test.
     inside = [{split_of(part.name): part for part in folder.filled} for _, folder in classes]
@@ -178,7 +190,7 @@ def _from_classes(tree: Tree) -> Layout:
 
 def _classes(parent: Tree) -> ClassFolders:
     folders = [
-        folder for folder in parent.folders if folder.count or not _NO_CLASS.fullmatch(folder.name)
+        folder for folder in parent.folders if folder.count or not NO_CLASS.fullmatch(folder.name)
     ]
     if empty := [folder.name for folder in folders if not folder.count]:
         raise UserError(

@@ -3,18 +3,19 @@
 import contextlib
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from cba_lightning.datasets.names import clean_name, natural_key
 from cba_lightning.errors import UserError
 from cba_lightning.files import REPORT_MANIFEST
 
 MAX_FILES = 5_000_000
 
-# HEIC is here so that phone photos which Pillow cannot read are named, and not passed over.
+# JPEG XL is here so that its files are named as unreadable, and not passed over.
 _IMAGE = re.compile(
     r".+\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|dib|tiff?|gif|p[bgpn]m|avif|jp2|tga|hei[cf]|jxl)\s*",
     re.IGNORECASE | re.DOTALL,
@@ -23,6 +24,11 @@ _LEFTOVER = re.compile(
     r"\..*|__MACOSX|__pycache__|@eaDir|@__thumb|#recycle|\$RECYCLE\.BIN|System Volume Information"
     r"|lost\+found|PaxHeaders?(\.\d+)?|.*\.lrdata|CaptureOne|AlbumArt(Small|_\{.*)\.jpg",
     re.IGNORECASE | re.DOTALL,
+)
+# Without images these are no class that was left empty.
+NO_CLASS = re.compile(
+    r"(new|untitled) folder.*|annotations?|labels?|meta(data)?|docs?|runs|scripts?|splits?|lists?",
+    re.IGNORECASE,
 )
 _RUN_NAME = re.compile(r"\w+-\w+-.*s\d+-[0-9a-f]{10}")
 _MARKS = {"wandb": "*run-*/*.wandb", "decoded": "*-*.lock"}
@@ -59,17 +65,6 @@ def is_image(name: str) -> bool:
     return _IMAGE.fullmatch(name) is not None and not is_leftover(name)
 
 
-def clean_name(name: str) -> str:
-    """macOS and some unzip programs store an accent as a character of its own."""
-    return unicodedata.normalize("NFC", name).strip()
-
-
-def natural_key(name: str) -> list[Any]:
-    """Sorts 2 before 10, whatever the letter case."""
-    parts = re.split(r"(\d+)", clean_name(name).casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
 def file_order(path: str) -> tuple[list[Any], str]:
     """By name before folder, so that sorting files into sub-folders leaves their order alone."""
     return natural_key(os.path.splitext(os.path.basename(path))[0]), path
@@ -81,7 +76,7 @@ class Tree:
 
     path: Path
     images: list[str] = field(default_factory=list)
-    folders: list[Self] = field(default_factory=list)
+    folders: list["Tree"] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     count: int = 0
 
@@ -90,17 +85,54 @@ class Tree:
         return clean_name(self.path.name)
 
     @property
-    def filled(self) -> list[Self]:
+    def filled(self) -> list["Tree"]:
         """The sub-folders that hold images, at any depth."""
         return [folder for folder in self.folders if folder.count]
 
-    def walk(self) -> Iterator[Self]:
+    def walk(self) -> Iterator["Tree"]:
         yield self
         for folder in self.folders:
             yield from folder.walk()
 
     def all_images(self) -> list[str]:
         return sorted((image for tree in self.walk() for image in tree.images), key=file_order)
+
+    def only(self, glob: str | None) -> "Tree":
+        """With the images whose path below this folder matches. A star also matches slashes."""
+        if glob is None:
+            return self
+        pattern, start = glob.casefold().removeprefix("./"), len(str(self.path / "x")) - 1
+
+        def matches(image: str) -> bool:
+            return fnmatchcase(clean_name(image[start:]).replace(os.sep, "/").casefold(), pattern)
+
+        def filtered(tree: Tree) -> Tree:
+            images = list(filter(matches, tree.images))
+            pairs = ((folder, filtered(folder)) for folder in tree.folders)
+            folders = [kept for folder, kept in pairs if kept.count or not folder.count]
+            count = len(images) + sum(folder.count for folder in folders)
+            return replace(tree, images=images, folders=folders, count=count)
+
+        if not (kept := filtered(self)).count:
+            raise UserError(f"data.include={glob} matches no image.\n{self.outline()}")
+        return kept
+
+    def outline(self, depth: int = 0) -> str:
+        """The top of the tree, for a message."""
+        own = f" ({len(self.images):,} images)" * bool(self.images)
+        lines = [f"{'  ' * (depth + 1)}{self.name}/{own}"]
+        shown = self.filled[: max(0, 3 - depth)]
+        lines += [folder.outline(depth + 1) for folder in shown]
+        if more := len(self.filled) - len(shown):
+            lines.append(f"{'  ' * (depth + 2)}and {more:,} more")
+        return "\n".join(lines)
+
+
+def scan_root(root: Path) -> Tree:
+    if not root.is_dir():
+        advice = "Unpack it first." if root.exists() else "Check the path."
+        raise UserError(f"data.root={root} is not a folder. {advice}")
+    return scan(Path(os.path.abspath(root)))
 
 
 def scan(root: Path) -> Tree:

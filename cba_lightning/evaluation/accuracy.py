@@ -14,16 +14,19 @@ from cba_lightning.stream.tasks import Task
 
 
 class TaskAccuracy(Metric):
-    """Class- and task-incremental accuracy on each task for which it is shown images."""
+    """Class- and task-incremental accuracy on each task for which it is shown images.
+
+    scored: the task of each image, in the order in which they are shown; by default, its class's.
+    """
 
     full_state_update = False
     rows: list[Tensor]  # (B, 3): the label, the prediction, and the prediction within its task
     has_nan: Tensor
     task_of: Tensor
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], scored: np.ndarray | None = None) -> None:
         super().__init__()
-        self.tasks = tasks
+        self.scored = scored
         task_of = torch.tensor([task.index for task in tasks for _ in task.classes])
         self.register_buffer("task_of", task_of)
         self.add_state("rows", [], dist_reduce_fx="cat")
@@ -38,23 +41,22 @@ class TaskAccuracy(Metric):
     def compute(self) -> dict[str, list[float]]:
         """In `class_balanced`, each class of a task weighs the same."""
         labels, predicted, within_task = self._columns()
-        total, right, right_in_task = (
-            np.bincount(counted, minlength=len(self.task_of))
-            for counted in (labels, labels[predicted == labels], labels[within_task == labels])
-        )
-        shown = [task.new for task in self.tasks if total[task.new].any()]
+        scored = self.task_of.cpu().numpy()[labels] if self.scored is None else self.scored
+        order = np.argsort(scored, kind="stable")
+        members = np.split(order, np.flatnonzero(np.diff(scored[order])) + 1)
 
-        def pooled(counts: np.ndarray) -> list[float]:
-            return [100 * int(counts[own].sum()) / int(total[own].sum()) for own in shown]
+        def pooled(right: np.ndarray) -> list[float]:
+            return [100 * int(right[own].sum()) / len(own) for own in members]
 
-        def balanced(own: slice) -> float:
-            pairs = zip(right[own].tolist(), total[own].tolist(), strict=True)
-            return float(100 * mean(Fraction(hits, count) for hits, count in pairs if count))
+        def balanced(own: np.ndarray) -> float:
+            _, classes, counts = np.unique(labels[own], return_inverse=True, return_counts=True)
+            hits = np.bincount(classes[predicted[own] == labels[own]], minlength=len(counts))
+            return float(100 * mean(map(Fraction, hits.tolist(), counts.tolist())))
 
         return {
-            "class_il": pooled(right),
-            "task_il": pooled(right_in_task),
-            "class_balanced": list(map(balanced, shown)),
+            "class_il": pooled(predicted == labels),
+            "task_il": pooled(within_task == labels),
+            "class_balanced": list(map(balanced, members)),
         }
 
     def confusion_cells(self) -> list[list[int]]:
@@ -67,7 +69,7 @@ class TaskAccuracy(Metric):
         labels, predicted, _ = self._columns()
         old = predicted[labels < task.classes.start]
         as_new = (old >= task.classes.start) & (old < task.classes.stop)
-        return 100 * int(as_new.sum()) / len(old) if task.index else None
+        return 100 * int(as_new.sum()) / len(old) if task.index and task.classes else None
 
     def _columns(self) -> np.ndarray:
         return dim_zero_cat(self.rows).cpu().numpy().T

@@ -2,22 +2,23 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from cba_lightning.datasets.hold_out import rank_within_class
-from cba_lightning.datasets.images import ImageSet
 from cba_lightning.errors import DivergedError
 from cba_lightning.evaluation.accuracy import TaskAccuracy
 from cba_lightning.evaluation.metrics import Matrix, Scores
 from cba_lightning.evaluation.readouts import Readouts
+from cba_lightning.evaluation.seen_curve import SeenCurve
 from cba_lightning.learner import Learner
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_memo import FeatureMemo
 from cba_lightning.stream.batches import StreamBatch
+from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.tasks import Task
 
 OWN = "own"  # The method's own prediction, beside the readouts' names.
@@ -31,10 +32,10 @@ class Evaluator:
 
     def __init__(
         self,
-        test: ImageSet,
-        tasks: Sequence[Task],
+        curriculum: Curriculum,
         *,
         every: int = 0,
+        every_images: int = 0,
         samples: int = 0,
         batch_size: int = 100,
         readouts: Readouts | None = None,
@@ -42,14 +43,18 @@ class Evaluator:
         readouts_each_task: bool = True,
         memo: FeatureMemo | None = None,
     ) -> None:
-        self.test, self.tasks, self.classes = test, tasks, tasks[-1].classes.stop
+        self.test, self.tasks = curriculum.test, curriculum.tasks
+        self.test_tasks, self.reached = curriculum.test_tasks, curriculum.reached
+        self.seen_curve = SeenCurve(self.test, len(curriculum.classes), every_images, batch_size)
         self.every, self.batch_size = every, batch_size
         self.readouts, self.predict = readouts, predict
         self.readouts_each_task, self.memo = readouts_each_task, memo or FeatureMemo()
-        self.sample = test
-        if 0 < samples < len(test):
-            per_class = max(1, samples // self.classes)
-            self.sample = test[rank_within_class(test.labels, "anytime sample") < per_class]
+        self.in_sample = np.ones(len(self.test), dtype=bool)
+        if 0 < samples < len(self.test):
+            # A class in each of its domains is a stratum of its own.
+            strata = self.test_tasks * len(curriculum.classes) + self.test.labels
+            each = max(1, samples // len(np.unique(strata)))
+            self.in_sample = rank_within_class(strata, "anytime sample") < each
 
         self.matrices: dict[str, Matrix] = {}
         self.task_il_matrix: Matrix = []
@@ -63,13 +68,23 @@ class Evaluator:
 
     def scores(self) -> Scores:
         matrix = self.matrices[self.predict]
-        return Scores(matrix, self.task_il_matrix, self.anytime, self.confusion)
+        curve = self.seen_curve.points if self.seen_curve.every else None
+        return Scores(matrix, self.task_il_matrix, self.anytime, self.confusion, curve)
+
+    def adds_row_after(self, batch: StreamBatch) -> bool:
+        now, *later = self.reached[batch.task.index : batch.task.index + 2]
+        return batch.ends_task and later != [now]
+
+    def _current(self, batch: StreamBatch) -> Task:
+        """Joint training stays at the first."""
+        return self.tasks[min(self.reached[batch.task.index] - 1, batch.task.index)]
 
     def after_step(self, learner: Learner, batch: StreamBatch) -> None:
         anytime = self.anytime_defined and (batch.step + 1) % self.every == 0
         if self.readouts:
             self.readouts.after_step(batch.step)
-        if not anytime and not batch.ends_task:
+        row, seen = self.adds_row_after(batch), self.seen_curve.is_due_after(batch)
+        if not (anytime or row or seen):
             return
         if self.test.device.type == "cuda":
             torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
@@ -78,7 +93,9 @@ class Evaluator:
             predictor = learner.method.predictor()
             if anytime:
                 self._add_point(predictor, batch)
-            if batch.ends_task:
+            if seen:
+                self.seen_curve.add_point(predictor, batch)
+            if row:
                 assert predictor is not None, "A method must be able to predict at a task's end."
                 self._add_row(predictor, batch)
         self.seconds += time.perf_counter() - start
@@ -88,12 +105,12 @@ class Evaluator:
             # A curve of only the moments at which it can predict would flatter the method.
             self.anytime, self.anytime_defined = [], False
             return
-        scores = self._score({OWN: predictor.snapshot()}, self.sample, batch)
+        scores = self._score({OWN: predictor.snapshot()}, batch, self.in_sample)
         accuracies = scores[OWN].compute()["class_balanced"]
         self.anytime.append(
             {
                 "images": batch.images_seen,
-                "task": batch.task.index,
+                "task": self._current(batch).index,
                 "acc": fmean(accuracies),
                 "tasks": accuracies,
             }
@@ -101,27 +118,29 @@ class Evaluator:
 
     def _add_row(self, predictor: Classifier, batch: StreamBatch) -> None:
         predictors = {OWN: predictor.snapshot()}
-        if self.readouts and (self.readouts_each_task or batch.task.classes.stop == self.classes):
+        is_last = batch.task.index + 1 == len(self.reached)
+        if self.readouts and (self.readouts_each_task or is_last):
             predictors |= self.readouts.build(predictor, predictors[OWN], batch.task)
-        scores = self._score(predictors, self.test, batch)
+        scores = self._score(predictors, batch)
         for name, score in scores.items():
             self.matrices.setdefault(name, []).append(score.compute()["class_il"])
         if self.predict not in scores:
             return
         main = scores[self.predict]
         self.task_il_matrix.append(main.compute()["task_il"])
-        self.old_as_new.append(main.old_as_new(batch.task))
+        self.old_as_new.append(main.old_as_new(self._current(batch)))
         self.confusion = main.confusion_cells()
         self.predictor = predictors[self.predict]
 
     def _score(
-        self, predictors: dict[str, Classifier], images: ImageSet, batch: StreamBatch
+        self, predictors: dict[str, Classifier], batch: StreamBatch, among: np.ndarray | bool = True
     ) -> dict[str, TaskAccuracy]:
-        scores = {name: TaskAccuracy(self.tasks).to(images.device) for name in predictors}
+        chosen = among & (self.test_tasks < self.reached[batch.task.index])
+        seen, tasks = self.test[chosen], self.test_tasks[chosen]
+        scores = {name: TaskAccuracy(self.tasks, tasks).to(seen.device) for name in predictors}
         by_features = defaultdict(list)
         for name, predictor in predictors.items():
             by_features[predictor.backbone, predictor.view].append(name)
-        seen = images.of_classes(range(batch.task.classes.stop))
         for names in by_features.values():
             network = predictors[names[0]].folded()
             for pixels, labels in seen.batches(self.batch_size):
@@ -136,12 +155,14 @@ class Evaluator:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self._SAVED}
-        state["memo"] = self.memo.state_dict()
+        state |= {"memo": self.memo.state_dict(), "seen_curve": self.seen_curve.state_dict()}
         return state | {"readouts": self.readouts.state_dict() if self.readouts else None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, state_dict[name])
         self.memo.load_state_dict(state_dict.get("memo", {}))
+        if self.seen_curve.every:
+            self.seen_curve.load_state_dict(state_dict["seen_curve"])
         if self.readouts:
             self.readouts.load_state_dict(state_dict["readouts"])

@@ -4,6 +4,7 @@
 of its name in `Result`, is stored, printed, logged and offered by the report.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -20,6 +21,7 @@ class Scores:
     task_il_matrix: Matrix
     anytime: list[dict[str, Any]]
     confusion_cells: list[list[int]]  # true class, predicted class, count
+    seen_curve: list[list[float]] | None = None  # stream images, accuracy; None unless asked for
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Metric:
     of: Callable[[Scores], float | None]
     best: Callable[[Iterable[float]], float] = max
     logged_as: str | None = None
+    is_often_acc: bool = False  # Then it is printed only where it differs.
 
 
 METRICS = {
@@ -38,6 +41,20 @@ METRICS = {
     "worst_case_acc": Metric("worst case", lambda scores: worst_case_accuracy(scores.anytime)),
     "task_il_acc": Metric(
         "task-IL", lambda scores: summarise(scores.task_il_matrix)["acc"], logged_as="task_il"
+    ),
+    "balanced_acc": Metric(
+        "class-balanced", lambda scores: class_balanced(scores.confusion_cells), is_often_acc=True
+    ),
+    "pooled_acc": Metric(
+        "pooled", lambda scores: pooled(scores.confusion_cells), is_often_acc=True
+    ),
+    "a_auc": Metric(
+        "A_AUC",
+        lambda scores: fmean(y for _, y in scores.seen_curve) if scores.seen_curve else None,
+    ),
+    "a_last": Metric(
+        "A_last",
+        lambda scores: None if scores.seen_curve is None else pooled(scores.confusion_cells),
     ),
 }
 
@@ -52,6 +69,17 @@ def summarise(matrix: Matrix) -> dict[str, float | None]:
         "fm": fmean(max(row[j] for row in matrix[j:]) - final[j] for j in earlier),
         "bwt": fmean(final[j] - matrix[j][j] for j in earlier),
     }
+
+
+def class_balanced(cells: Sequence[Sequence[int]]) -> float:
+    sizes: Counter[int] = Counter()
+    for true, _, count in cells:
+        sizes[true] += count
+    return 100 * sum(n / sizes[true] for true, said, n in cells if true == said) / len(sizes)
+
+
+def pooled(cells: Sequence[Sequence[int]]) -> float:
+    return 100 * sum(n for true, said, n in cells if true == said) / sum(n for *_, n in cells)
 
 
 def anytime_accuracy(curve: Sequence[dict[str, Any]]) -> float | None:

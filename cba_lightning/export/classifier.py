@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cba_lightning.datasets.decode import decode_files, square_pixels
+from cba_lightning.datasets.depth import Depth
 from cba_lightning.export.predictor_file import load_predictor
 from cba_lightning.export.trust import Trust
 from cba_lightning.hardware import has_native_bf16
@@ -23,13 +24,19 @@ from cba_lightning.runs.run_folder import PREDICTOR_FILE
 class TrainedClassifier(nn.Module):
     """Pixels (B, 3, image_size, image_size), from 0 to 255, to a score for each of `classes`."""
 
-    def __init__(self, network: Classifier, classes: list[str], image_size: int) -> None:
+    def __init__(
+        self, network: Classifier, classes: list[str], image_size: int, bits: int | None
+    ) -> None:
         super().__init__()
         self.network = network
         self.classes = classes
         self.image_size = image_size
-        self._trained_in_bf16 = network.bf16
+        self._bits, self._trained_in_bf16 = bits, network.bf16
         self._choose_precision()
+
+    @property
+    def depth(self) -> Depth:
+        return Depth(self._bits)
 
     def _choose_precision(self) -> None:
         """Emulated bf16 would be several times slower than fp32."""
@@ -52,9 +59,9 @@ class TrainedClassifier(nn.Module):
                 # A JPEG that is still on disk is read from there, at the reduced size of training.
                 unread = image.format == "JPEG" and getattr(image, "tile", None)
                 if not (unread and os.path.isfile(file := getattr(image, "filename", ""))):
-                    return square_pixels(image, self.image_size, ours=False)
+                    return square_pixels(image, self.image_size, self.depth, ours=False)
                 image = file
-            (decoded,) = decode_files([os.fspath(image)], self.image_size, title=None)
+            (decoded,) = decode_files([os.fspath(image)], self.image_size, self.depth, title=None)
             if isinstance(decoded, Exception):
                 raise decoded
             return decoded
@@ -70,7 +77,7 @@ def load_classifier(run_folder: str | PathLike[str], trust: Trust = ()) -> Train
     """
     path = Path(run_folder)
     file = path if path.suffix == ".safetensors" else path / PREDICTOR_FILE
-    network, classes, side = load_predictor(file, trust)
+    network, classes, side, bits = load_predictor(file, trust)
     # The filters stay in fp32, as the classifier may move to a device that lacks bf16.
     fold_batchnorm(network.requires_grad_(False).eval().backbone)
-    return TrainedClassifier(network, classes, side).eval()
+    return TrainedClassifier(network, classes, side, bits).eval()

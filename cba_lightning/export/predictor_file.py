@@ -1,6 +1,7 @@
 """The predictor that a finished run keeps: its weights, and what is needed to rebuild it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,24 @@ from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.timm_backbone import without_files
 from cba_lightning.runs.migrations import check_format
 from cba_lightning.runs.result import Result
-from cba_lightning.stream.tasks import split_classes
+from cba_lightning.stream.tasks import Task, split_classes, tasks_of_sizes
 
-FORMAT = 1
+FORMAT = 2
+# The predictor, its class names, its images' side, and the bits that 16-bit files use.
+Loaded = tuple[Classifier, list[str], int, int | None]
 
 
-def save_predictor(path: Path, predictor: Classifier, result: Result, side: int) -> None:
+def save_predictor(
+    path: Path, predictor: Classifier, result: Result, side: int, tasks: Sequence[Task]
+) -> None:
+    """`tasks` are those that the head was built for."""
     description = {
         "format": FORMAT,
         "classes": result.classes,
-        "tasks": len(result.classes_per_task),
+        "tasks": [len(task.classes) for task in tasks],
         "side": side,
+        "input_size": predictor.input_size,
+        "bits": result.config["data"]["bits"],
         "backbone": _self_contained(result.config["backbone"]),
         # Any other kind of head is rebuilt by the method that made it.
         "method": None if type(predictor.head) is nn.Linear else result.config["method"],
@@ -48,8 +56,7 @@ def _self_contained(backbone: dict[str, Any]) -> dict[str, Any]:
     return without_files(backbone) if backbone["_target_"] == Timm._target_ else backbone
 
 
-def load_predictor(path: Path, trust: Trust) -> tuple[Classifier, list[str], int]:
-    """The predictor, its class names, and the side of its images."""
+def load_predictor(path: Path, trust: Trust) -> Loaded:
     if not path.is_file():
         raise UserError(f"{path.parent} has no {path.name}. Give the folder of a finished run.")
     try:
@@ -68,22 +75,26 @@ def load_predictor(path: Path, trust: Trust) -> tuple[Classifier, list[str], int
 
 def _rebuilt(
     path: Path, description: dict[str, Any], tensors: dict[str, torch.Tensor], trust: Trust
-) -> tuple[Classifier, list[str], int]:
+) -> Loaded:
     classes, side, view = description["classes"], description["side"], description.get("view", ())
     # Checked as it will be built: a timm folder that an earlier file names adds to the settings.
     options = _self_contained(description["backbone"])
     check_trust(path, {"backbone": options, "method": description["method"]}, trust)
+    input_size = description.get("input_size")
+    size = input_size or side
     with torch.random.fork_rng(devices=[]):
-        backbone = build("backbone", options, kind=nn.Module, image_size=side)
+        backbone = build("backbone", options, kind=nn.Module, image_size=size)
         backbone = Frozen(backbone) if options.get("frozen") else backbone
-        feature_size = feature_size_of(backbone, (3, side, side))
+        feature_size = feature_size_of(backbone, (3, size, size))
         if description["method"] is None:
             inputs = tensors["head.weight"].shape[1] if "blocks" in view else feature_size
             head = nn.Linear(inputs, len(classes), bias="head.bias" in tensors)
         else:
-            tasks = split_classes(len(classes), description["tasks"])
+            sizes = description["tasks"]  # Format 1 has their number.
+            has_sizes = isinstance(sizes, list)
+            tasks = tasks_of_sizes(sizes) if has_sizes else split_classes(len(classes), sizes)
             head = build("method", description["method"]).build_head(feature_size, tasks)
-    predictor = Classifier(backbone, head, [0.0] * 3, [1.0] * 3, description["bf16"])
+    predictor = Classifier(backbone, head, [0.0] * 3, [1.0] * 3, description["bf16"], input_size)
     try:
         predictor.load_state_dict(tensors)
     except RuntimeError as error:
@@ -91,4 +102,4 @@ def _rebuilt(
             f"{path} does not fit {options['_target_']} as it is now: {error}"
         ) from error
     drop_caches(predictor)
-    return predictor.with_view(view), classes, side
+    return predictor.with_view(view), classes, side, description.get("bits")

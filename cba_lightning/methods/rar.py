@@ -18,7 +18,7 @@ class RAR(DER):
     magnitude: int = setting(14, "their strength, out of 30", least=0, most=30)
 
     @property
-    def augment(self) -> Augmentation:  # type: ignore[override]
+    def augment(self) -> Augmentation:
         """An object and not a function, so that a step can plan it."""
         first = self.context.augmentation
         if isinstance(first, CropAndFlip):

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.errors import UserError
@@ -25,6 +26,7 @@ class Classifier(nn.Module):
 
     Only the backbone ever runs in bf16: features, and all that is made from them, are fp32.
     `view` holds the readout stages that change the features. It is empty in training.
+    With `input_size`, each batch is resized to that side on its way into the backbone.
     """
 
     mean: Tensor
@@ -37,13 +39,14 @@ class Classifier(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         bf16: bool = False,
+        input_size: int | None = None,
     ) -> None:
         super().__init__()
         self.backbone = to_channels_last(backbone)
         self.head = head
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
-        self.bf16 = bf16
+        self.bf16, self.input_size = bf16, input_size
         self.view: tuple[str, ...] = ()
 
     def features(self, images: Tensor) -> Tensor:
@@ -58,6 +61,9 @@ class Classifier(nn.Module):
     def _pass(self, images: Tensor) -> Tensor:
         backbone: Any = self.backbone
         inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if self.input_size:
+            shrinks = self.input_size < images.shape[-1]
+            inputs = F.interpolate(inputs, self.input_size, mode="bilinear", antialias=shrinks)
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             features = (backbone.block_features if "blocks" in self.view else backbone)(inputs)
         features = features.to(self.mean.dtype)

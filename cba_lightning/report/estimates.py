@@ -45,7 +45,8 @@ def paired_gain(ours: dict[int, float], baseline: dict[int, float]) -> Estimate 
 
 def same_protocol(one: Group, other: Group) -> bool:
     """Whether they saw the same stream in the same way, and were scored on the same images."""
-    return all(one.settings.get(key) == other.settings.get(key) for key in _PROTOCOL)
+    keys = {*_DATA, *(key for key in one.settings | other.settings if changes(key) == "stream")}
+    return all(one.settings.get(key) == other.settings.get(key) for key in keys)
 
 
 def find_baselines(groups: Sequence[Group], baseline: str | None) -> dict[Group, list[Group]]:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from cba_lightning.report.grouping import Group, describe
+from cba_lightning.report.grouping import PLAIN_STREAM, Group, describe
 from cba_lightning.report.mosaic import mosaic
 from cba_lightning.report.tables import by_column
 
@@ -91,7 +91,7 @@ def _buffer_curves(groups: Sequence[Group]) -> dict[str, list[_Curve]]:
     for members in series.values():
         members.sort(key=lambda group: int(group.settings["buffer"]))
         first, values = members[0], [np.array([*g.values("acc").values()]) for g in members]
-        setting = describe(first.settings, ("data", "stream.blur", "data.validation"), True)
+        setting = describe(first.settings, ("data", *PLAIN_STREAM), hide_plain=True)
         curves[setting].append(
             _Curve(
                 first.settings["method.name"],

@@ -8,13 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cba_lightning.config.schema import PARTS
-from cba_lightning.datasets.scan import natural_key
+from cba_lightning.datasets.names import natural_key
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.report.collect import Run, Settings, as_setting
 from cba_lightning.runs.identity import ADDED
 
 DEFAULT_ROWS = ("method",)
-DEFAULT_COLUMNS = ("data", "stream.blur", "data.validation", "buffer")
+# Settings of the stream that make columns, each with the value that goes without saying.
+PLAIN_STREAM = {
+    "stream.name": "classes",
+    "stream.blur": "0",
+    "stream.imbalance": "1",
+    "data.validation": "0",
+}
+DEFAULT_COLUMNS = ("data", *PLAIN_STREAM, "buffer")
 # The label of the method already says these.
 _IN_LABEL = {"method.name", "cba.enabled"}
 # As in the paper's tables. Any other method follows them, by name.
@@ -111,7 +118,7 @@ def arrange(
 
     by_column = defaultdict(list)
     for group in groups:
-        group.column = describe(group.settings, columns, hide_zeros=True)
+        group.column = describe(group.settings, columns, hide_plain=True)
         by_column[group.column].append(group)
     extra = sorted(set().union(*map(differing, by_column.values())) - {*rows, *columns})
     usual = _usual_values(groups, extra)
@@ -149,11 +156,11 @@ def differing(groups: Sequence[Group]) -> set[str]:
     return {key for key in keys - _IN_LABEL if not _follows_from_name(key, groups)} - {"method"}
 
 
-def describe(settings: Settings, keys: Iterable[str], hide_zeros: bool = False) -> str:
+def describe(settings: Settings, keys: Iterable[str], hide_plain: bool = False) -> str:
     parts = []
     for key in keys:
         value = settings.get(key)
-        if value is None or (hide_zeros and value == "0" and key in DEFAULT_COLUMNS[:-1]):
+        if value is None or (hide_plain and PLAIN_STREAM.get(key) == value):
             continue
         parts.append(value if key in ("method", "data") else f"{key.removesuffix('.name')}={value}")
     return ", ".join(parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cba_lightning.evaluation import metrics as evaluation
 from cba_lightning.report.estimates import Estimate, estimate, paired_gain, same_protocol
-from cba_lightning.report.grouping import Group, describe, differing, list_devices
+from cba_lightning.report.grouping import PLAIN_STREAM, Group, describe, differing, list_devices
 from cba_lightning.report.published import published
 
 
@@ -124,7 +124,7 @@ def _summary_notes(groups: Sequence[Group]) -> list[str]:
     ]
     if usual := {key: value for group in groups for key, value in group.unsaid.items()}:
         notes.append(f"Unless a row says otherwise: {describe(usual, sorted(usual))}.")
-    goes_without_saying = {"stream.blur": "0", "data.validation": "0", **usual}
+    goes_without_saying = PLAIN_STREAM | usual
     between = differing(groups) - {"data"}
     for column, members in by_column(groups).items():
         shared = {key: value for group in members for key, value in group.settings.items()}

@@ -11,7 +11,11 @@ from cba_lightning.config.schema import PARTS, SETTINGS
 from cba_lightning.settings import Changes, default_of
 
 # The settings that earlier results lack, each with the value that those runs had in effect.
-ADDED = {key: default_of(entry) for key, entry in SETTINGS.items() if entry.metadata["added"]}
+ADDED = {
+    key: entry.metadata.get("earlier", default_of(entry))
+    for key, entry in SETTINGS.items()
+    if entry.metadata["added"]
+}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -80,7 +84,9 @@ def _hashed(config: dict[str, Any], paths: Container[str]) -> dict[str, Any]:
 
 def _readable(config: dict[str, Any]) -> str:
     parts = [method_label(config), config["data"]["name"]]
-    if config["stream"]["blur"]:
+    if (stream := config["stream"]["name"]) != ADDED["stream.name"]:
+        parts.append(stream)
+    elif config["stream"]["blur"]:
         parts.append(f"blur{config['stream']['blur']:g}")
     if config["buffer"]:
         parts.append(f"m{config['buffer']}")

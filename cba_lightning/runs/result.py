@@ -53,6 +53,14 @@ class Result:
     code: dict[str, str]
     strictly_online: bool
     finished_at: str | None = None
+    balanced_acc: float | None = None
+    pooled_acc: float | None = None
+    a_auc: float | None = None
+    a_last: float | None = None
+    seen_curve: list[list[float]] | None = None
+    domains: list[str] | None = None
+    left_out_images: int | None = None
+    test_copies: int | None = None
 
     @property
     def task_il_acc(self) -> float | None:
@@ -74,10 +82,16 @@ class Result:
         write_json(folder / FILE_NAME, vars(self))
 
     def summary(self) -> str:
-        figures = ((metric.title, getattr(self, name)) for name, metric in METRICS.items())
+        figures = {}
+        for name, metric in METRICS.items():
+            value = getattr(self, name)
+            if value is not None and not (metric.is_often_acc and abs(value - self.acc) < 0.005):
+                figures[metric.title] = value
+        final = [f"{value:.1f}" for value in self.accuracy_matrix[-1]]
+        by_domain = ", ".join(map(" ".join, zip(self.domains or (), final, strict=False)))
         lines = [
-            "  ".join(f"{title} {value:.2f}" for title, value in figures if value is not None),
-            "Per task: " + " ".join(f"{value:.1f}" for value in self.accuracy_matrix[-1]),
+            "  ".join(f"{title} {value:.2f}" for title, value in figures.items()),
+            f"Per domain: {by_domain}" if self.domains else f"Per task: {' '.join(final)}",
         ]
         lines += [
             f"Readout {name}: ACC {scores['acc']:.2f}"

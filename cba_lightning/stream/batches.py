@@ -1,5 +1,6 @@
 """The whole stream as one iterable with a length and a position, so that it resumes exactly."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -65,8 +66,10 @@ class StreamBatch:
 
 
 class Stream:
-    """Each task's images in seeded order. A short last batch is dropped, unless it is the only one.
+    """Each task's images in seeded order.
 
+    With `drop_last` a short last batch is dropped, unless it is the only one. Without, the task's
+    batches are made equal to within one image, as a last step on a few would be mostly noise.
     Lightning saves the position through `state_dict`, and needs `__len__` not to read ahead.
     """
 
@@ -76,6 +79,7 @@ class Stream:
         batch_size: int,
         epochs: int,
         seed: int,
+        drop_last: bool = True,
     ) -> None:
         steps = epochs * sum(max(1, (len(own) + mix.slots) // batch_size) for _, own, mix in tasks)
         if steps > MAX_STEPS:
@@ -83,7 +87,7 @@ class Stream:
                 f"The stream would have {steps:,} steps, over the limit of {MAX_STEPS:,}. "
                 "Lower stream.epochs, or raise stream.batch_size."
             )
-        self.position = 0
+        self.position, self.drop_last = 0, drop_last
         self.dropped = 0
         self.short_tasks: list[Task] = []
         self._batches: list[StreamBatch] = []
@@ -96,7 +100,7 @@ class Stream:
                 for epoch in range(epochs)
                 for group in self._one_pass(data, mix, batch_size, epoch, seed)
             ]
-            if len(groups[0]) < batch_size:
+            if len(data.images) + mix.slots < batch_size:
                 self.short_tasks.append(task)
             news = [data.images[items[items >= 0]] for items in groups]
             slots = [~items[items < 0] for items in groups]
@@ -113,6 +117,8 @@ class Stream:
         """Batches of positions in the task's images, where `~slot` stands for a buffer slot."""
         items = np.arange(-mix.slots, len(data.images))
         generator(seed, "pass", data.task.index, epoch).shuffle(items)
+        if not self.drop_last:
+            return np.array_split(items, max(1, math.ceil(len(items) / batch_size)))
         steps = max(1, len(items) // batch_size)
         self.dropped += int((items[steps * batch_size :] >= 0).sum())
         return np.split(items[: steps * batch_size], steps)

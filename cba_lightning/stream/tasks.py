@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.seeds import generator
+
+Order = str | int | list[str]
 
 
 @dataclass(frozen=True)
@@ -34,31 +37,43 @@ class Task:
         return slice(0, self.classes.stop)
 
 
-def split_classes(classes: int, tasks: int) -> list[Task]:
-    """Consecutive tasks that differ by at most one class, the larger ones first."""
+def tasks_of_sizes(sizes: Sequence[int]) -> list[Task]:
+    ends = pairwise(accumulate(sizes, initial=0))
+    return [Task(index, range(*both)) for index, both in enumerate(ends)]
+
+
+def split_classes(classes: int, tasks: int | list[int]) -> list[Task]:
+    """Of these sizes; or so many that differ by at most one class, the larger ones first."""
+    if isinstance(tasks, list):
+        if sum(tasks) != classes:
+            raise UserError(f"stream.tasks adds up to {sum(tasks)}, for {classes} classes.")
+        return tasks_of_sizes(tasks)
     if tasks > classes:
         raise UserError(f"stream.tasks={tasks} is more than the {classes} classes of the data.")
-    parts = np.array_split(np.arange(classes), tasks)
-    return [Task(index, range(part[0], part[-1] + 1)) for index, part in enumerate(parts)]
+    return tasks_of_sizes([len(part) for part in np.array_split(np.arange(classes), tasks)])
 
 
-def order_classes(names: Sequence[str], order: str | int | list[str], seed: int) -> np.ndarray:
-    """The dataset's labels, in the order in which the stream brings them."""
+def in_order(names: Sequence[str], order: Order, seed: int, kind: str = "class") -> np.ndarray:
+    """The labels of the classes, or of the domains, in the order that the stream brings them."""
     if order == "label":
         return np.arange(len(names))
     if not isinstance(order, list):
         order_seed = order if isinstance(order, int) else seed
-        return generator(order_seed, "class order").permutation(len(names))
-    labels, counts = {name: label for label, name in enumerate(names)}, Counter(order)
+        return generator(order_seed, f"{kind} order").permutation(len(names))
+    key, counts = f"stream.{kind}_order", Counter(order)
+    # Papers print label numbers. Where the names are numbers too, they win.
+    if all(map(str.isdecimal, order)) and not counts.keys() <= set(names):
+        names = [str(label) for label in range(len(names))]
+    labels = {name: label for label, name in enumerate(names)}
     for name, count in counts.items():
         if name not in labels:
-            raise UserError(f"stream.class_order: no class is named {name}. {suggest(name, names)}")
+            raise UserError(f"{key}: no {kind} is named {name}. {suggest(name, names)}")
         if count > 1:
-            raise UserError(f"stream.class_order names {name} {count} times. Name each class once.")
+            raise UserError(f"{key} names {name} {count} times. Name each {kind} once.")
     if missing := [name for name in names if name not in counts]:
         raise UserError(
-            f"stream.class_order leaves out {len(missing)} of the classes, such as {missing[0]}. "
-            "Name each class once."
+            f"{key} leaves out {len(missing)} of the {len(names)}, such as {missing[0]}. "
+            f"Name each {kind} once."
         )
     return np.array([labels[name] for name in order])
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cba_lightning.adaptor import Adaptor
-from cba_lightning.config.schema import Config
+from cba_lightning.config.schema import OFFERED, Config
 from cba_lightning.config.targets import build, traits_of
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.errors import UserError
@@ -24,6 +24,7 @@ from cba_lightning.seeds import seed_globals
 from cba_lightning.stream.augment import CropAndFlip, Unaugmented
 from cba_lightning.stream.batches import Stream
 from cba_lightning.stream.curriculum import Curriculum
+from cba_lightning.stream.kinds import StreamKind
 from cba_lightning.training.module import LearnerModule
 
 
@@ -39,7 +40,10 @@ def assemble(config: Config, dataset: Dataset, device: torch.device, bf16: bool)
     curriculum = _curriculum(config, dataset, device)
     learner = _learner(config, dataset, curriculum, bf16)
     mixes = learner.method.mixes(curriculum.phase_images)
-    stream = curriculum.stream(mixes, config.stream.batch_size, config.stream.epochs)
+    settings = config.stream
+    stream = curriculum.stream(
+        mixes, settings["batch_size"], settings["epochs"], settings["drop_last"]
+    )
     learner.to(device)
     optimizer = build("optimizer", config.optimizer, learner.trained, kind=Optimizer)
     scheduler = _scheduler(config, optimizer, len(stream))
@@ -48,22 +52,29 @@ def assemble(config: Config, dataset: Dataset, device: torch.device, bf16: bool)
 
 
 def _curriculum(config: Config, dataset: Dataset, device: torch.device) -> Curriculum:
-    assert config.stream.tasks is not None
-    return Curriculum(
+    stream, traits = config.stream, traits_of(config.method)
+    seed_globals(config.seed, "stream")
+    curriculum = Curriculum(
         dataset,
-        tasks=config.stream.tasks,
+        build("stream", stream, kind=StreamKind, **{key: stream[key] for key in OFFERED}),
         seed=config.seed,
         device=device,
-        blur=config.stream.blur,
-        class_order=config.stream.class_order,
+        imbalance=stream["imbalance"],
         validation=config.data.validation,
-        joint=traits_of(config.method).tasks == "joint",
+        joint=traits.tasks == "joint",
     )
+    if traits.tasks == "disjoint" and not curriculum.is_disjoint:
+        raise UserError(
+            f"stream={stream['name']} does not suit {config.method['name']}: its loss and its "
+            "buffer quotas assume that each class comes in one task."
+        )
+    return curriculum
 
 
 def _learner(config: Config, dataset: Dataset, curriculum: Curriculum, bf16: bool) -> Learner:
     _check_quota(config, curriculum)
     classes, image_shape = len(curriculum.classes), curriculum.train.pixels.shape[1:]
+    side = config.data.size or image_shape[-1]
     seed_globals(config.seed, "method")
     method = build("method", config.method)
     memory = build("memory", config.memory, kind=Policy, classes=classes)
@@ -73,7 +84,7 @@ def _learner(config: Config, dataset: Dataset, curriculum: Curriculum, bf16: boo
         seed_globals(config.seed, "adaptor")
         adaptor = build("cba", config.cba, kind=Adaptor, classes=classes)
     seed_globals(config.seed, "weights")  # For the head too, which the learner builds first.
-    backbone = build("backbone", config.backbone, kind=nn.Module, image_size=image_shape[-1])
+    backbone = build("backbone", config.backbone, kind=nn.Module, image_size=side)
     return Learner(
         method,
         Frozen(backbone) if config.backbone.get("frozen") else backbone,
@@ -85,14 +96,15 @@ def _learner(config: Config, dataset: Dataset, curriculum: Curriculum, bf16: boo
         augment=augment,
         normalization=getattr(backbone, "normalization", None) or (dataset.mean, dataset.std),
         tasks=curriculum.phases,
-        most_images=len(curriculum.train) * config.stream.epochs,
+        most_images=len(curriculum.train) * config.stream["epochs"],
         seed=config.seed,
         draw_size=config.replay.batch_size,
         outer_draw_size=config.cba["batch_size"],
         outer_period=config.cba["period"],
-        updates=config.stream.updates,
+        updates=config.stream["updates"],
         grad_clip=config.grad_clip,
         bf16=bf16,
+        input_size=None if side == image_shape[-1] else side,
     )
 
 
@@ -140,9 +152,9 @@ def _evaluator(config: Config, curriculum: Curriculum, learner: Learner) -> Eval
             config.seed,
         )
     return Evaluator(
-        curriculum.test,
-        curriculum.tasks,
+        curriculum,
         every=settings.every,
+        every_images=settings.every_images,
         samples=settings.samples,
         batch_size=settings.batch_size,
         readouts=readouts,

@@ -1,6 +1,7 @@
 """From checked settings and their data to the folder that they lead to."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cba_lightning.config.components import Timm
+from cba_lightning.config.components import Stream, Timm
 from cba_lightning.config.schema import SETTINGS, Config
-from cba_lightning.config.targets import traits_of
+from cba_lightning.config.targets import parameters_of, traits_of
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.errors import UserError
 from cba_lightning.models.timm_backbone import size_in_whole_patches
@@ -20,7 +21,7 @@ from cba_lightning.runs.identity import group_name, run_name
 from cba_lightning.runs.result import load_result
 from cba_lightning.runs.run_folder import RunFolder
 from cba_lightning.settings import default_of
-from cba_lightning.stream.tasks import order_classes
+from cba_lightning.stream.tasks import in_order, split_classes
 from cba_lightning.training.checkpoint import saved_facts
 
 
@@ -47,10 +48,11 @@ def plan_run(config: Config, dataset: Dataset, callbacks: Sequence[object] = ())
     files = named_files(config)
     code = code_of(config, callbacks) | files
     statistics = np.round([dataset.mean, dataset.std], 6).tolist()
-    identity = (settings, dataset.fingerprint, [code, dataset.classes, statistics])
+    further = _further_facts(config, dataset)
+    identity = (settings, dataset.fingerprint, [code, dataset.classes, statistics, *further])
     out = Path(config.out).expanduser()
     folder = RunFolder(out / run_name(*identity, paths=files))
-    if not (code or callbacks or folder.finished or folder.checkpoint.exists()):
+    if not (code or callbacks or further or folder.finished or folder.checkpoint.exists()):
         # Names of format 1 cover neither the built-in code nor the classes' names.
         given = settings if as_given == config else stored_settings(as_given)
         earlier = RunFolder(out / run_name(given, dataset.fingerprint, None))
@@ -58,14 +60,33 @@ def plan_run(config: Config, dataset: Dataset, callbacks: Sequence[object] = ())
     return Plan(config, settings, dataset, code, folder, group_name(*identity, paths=files))
 
 
+def _further_facts(config: Config, dataset: Dataset) -> list[Any]:
+    """What decides the result and is not in the fingerprint. Most runs have nothing here."""
+    facts: list[Any] = []
+    if dataset.domain_of is not None and config.stream["_target_"] != Stream._target_:
+        facts += [dataset.domains, hashlib.sha256(dataset.domain_of.tobytes()).hexdigest()]
+    if config.data.validation and dataset.originals is not None:
+        copies = len(dataset.train) - len(np.unique(dataset.originals[dataset.train.rows]))
+    else:
+        copies = dataset.test_copies
+    return facts + [{"copies": copies}] * bool(copies)
+
+
 def _completed(config: Config, dataset: Dataset) -> Config:
-    """With the defaults that depend on the data."""
-    tasks = config.stream.tasks or max(1, min(5, len(dataset.classes) // 2))
-    backbone, side = config.backbone, dataset.train.pixels.shape[-1]
+    """With the defaults that depend on the data, and one spelling of what it makes the same."""
+    tasks, classes = config.stream["tasks"], len(dataset.classes)
+    if tasks is None and "tasks" in parameters_of("stream", config.stream):
+        tasks = max(1, min(5, classes // 2))
+    is_cut_by_sizes = isinstance(tasks, list) and config.stream["_target_"] == Stream._target_
+    if is_cut_by_sizes and split_classes(classes, tasks) == split_classes(classes, len(tasks)):
+        tasks = len(tasks)
+    data, stored_side = config.data, dataset.train.pixels.shape[-1]
+    backbone, side = config.backbone, data.size or stored_side
+    data = replace(data, size=side if data.is_own or side != stored_side else None)
     if backbone["_target_"] == Timm._target_ and not {"img_size", "input_size"} & backbone.keys():
         size = size_in_whole_patches(backbone["model"], side, backbone.get("patch_size"))
         backbone = backbone if size == side else backbone | {"input_size": size}
-    return replace(config, stream=replace(config.stream, tasks=tasks), backbone=backbone)
+    return replace(config, data=data, stream=config.stream | {"tasks": tasks}, backbone=backbone)
 
 
 def _without_idle_settings(config: Config, dataset: Dataset) -> Config:
@@ -74,7 +95,6 @@ def _without_idle_settings(config: Config, dataset: Dataset) -> Config:
     in_effect = {
         "data.test_share": dataset.test_is_held_out,
         "data.skip_unreadable": dataset.unreadable,
-        "stream.blur": traits_of(config.method).tasks != "joint",
         "eval.readouts_each_task": stages,
         "eval.average_rate": "average" in stages,
         "eval.shrinkage": "discriminant" in stages,
@@ -84,6 +104,8 @@ def _without_idle_settings(config: Config, dataset: Dataset) -> Config:
         section, name = key.split(".")
         reset = replace(getattr(config, section), **{name: default_of(SETTINGS[key])})
         config = replace(config, **{section: reset})
+    if traits_of(config.method).tasks == "joint" and config.stream["_target_"] == Stream._target_:
+        config = replace(config, stream=config.stream | {"blur": Stream.blur})
     return config
 
 
@@ -94,7 +116,7 @@ def _records_the_same(folder: RunFolder, config: Config, dataset: Dataset) -> bo
     scored = np.bincount((dataset.train if config.data.validation else dataset.test).labels)
     if config.eval.every and scored.max() > 1.1 * scored.min():
         return False
-    order = config.stream.class_order
+    order = config.stream["class_order"]
     try:
         if not folder.finished:  # Without the names, a checkpoint cannot show an order by name.
             stopped = folder.checkpoint.exists() and not isinstance(order, list)
@@ -102,7 +124,7 @@ def _records_the_same(folder: RunFolder, config: Config, dataset: Dataset) -> bo
         result = load_result(folder.path)
     except UserError:
         return False
-    labels = order_classes(dataset.classes, order, config.seed)
+    labels = in_order(dataset.classes, order, config.seed)
     unordered = isinstance(order, list) and result.config["data"]["name"] == "folder"
     named = [dataset.classes[label] for label in labels]
     return result.code == {} and result.classes == named and not unordered

@@ -19,6 +19,7 @@ class Progress(Callback):
     def __init__(self, parts: Assembly, bar: bool) -> None:
         self.stream, self.evaluator, self.bar = parts.stream, parts.evaluator, bar
         self.tasks = len(parts.curriculum.phases)
+        self.scored = "domains" if parts.curriculum.domains else "classes"
         self._bar: tqdm[Any] | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -44,12 +45,14 @@ class Progress(Callback):
         if (points := module.history.rows) and "loss/total" in points[-1]:
             self._bar.set_postfix_str(f"loss {points[-1]['loss/total']:.3f}", refresh=False)
         self._bar.update()
-        if batch.ends_task:
+        if self.evaluator.adds_row_after(batch):
             matrices = self.evaluator.matrices
             rows = matrices.get(self.evaluator.predict)
             accuracy = fmean((rows or matrices[OWN])[-1])
             caveat = "" if rows else ", without the readout"
-            self._bar.write(f"{task}: {accuracy:.2f}% on the classes so far{caveat}", sys.stderr)
+            self._bar.write(
+                f"{task}: {accuracy:.2f}% on the {self.scored} so far{caveat}", sys.stderr
+            )
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

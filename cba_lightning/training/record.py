@@ -45,6 +45,10 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         images={"train": len(data.train), "test": len(data.test)},
         steps=len(parts.stream),
         dropped_images=parts.stream.dropped,
+        left_out_images=data.left_out,
+        test_copies=data.test_copies,
+        domains=data.domains,
+        seen_curve=scores.seen_curve,
         unreadable_files=dataset.unreadable,
         seconds={
             "train": seconds["loop"] - evaluator.seconds,

@@ -111,6 +111,13 @@ def _announce(plan: Plan, parts: Assembly) -> None:
     data, stream = parts.curriculum, parts.stream
     shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
     log.info("%d classes in %d tasks: %s", len(data.classes), len(data.tasks), shown)
+    if data.domains:
+        log.info("Domains: %s", ", ".join(data.domains))
+    if len(data.phases) > len(data.tasks):
+        message = "%d more tasks bring no new class, and are scored with the one before"
+        log.info(message, len(data.phases) - len(data.tasks))
+    if data.left_out:
+        log.info("The stream leaves out %s training images.", f"{data.left_out:,}")
     log.info(
         "%s training and %s %s images; %s steps, with %s images dropped in short last batches",
         *(f"{len(part):,}" for part in (data.train, data.test)),
@@ -176,8 +183,10 @@ class _Training:
                 return None
             result = record(plan, parts, self.stopwatch.seconds())
             assert parts.evaluator.predictor is not None
-            side = parts.curriculum.train.pixels.shape[-1]
-            save_predictor(folder.path / PREDICTOR_FILE, parts.evaluator.predictor, result, side)
+            made_for = parts.curriculum.train.pixels.shape[-1], parts.curriculum.phases
+            save_predictor(
+                folder.path / PREDICTOR_FILE, parts.evaluator.predictor, result, *made_for
+            )
             result.write(folder.path)
             if mirror is not None:
                 log_result(mirror, result)

@@ -88,7 +88,7 @@ class Publishing(Callback):
         for point in evaluator.anytime[self._points :]:
             values |= {"anytime/acc": point["acc"], **_by_task("anytime", point["tasks"])}
         self._points = len(evaluator.anytime)
-        if batch.ends_task and evaluator.predict in evaluator.matrices:
+        if evaluator.adds_row_after(batch) and evaluator.predict in evaluator.matrices:
             scores = evaluator.scores()
             figures = {one.logged_as or name: one.of(scores) for name, one in METRICS.items()}
             figures["old_as_new"] = evaluator.old_as_new[-1]

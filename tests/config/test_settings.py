@@ -84,7 +84,7 @@ def test_buffer_spellings(given, slots):
         ("device=gpu", "device=gpu is not one of"),
         ("wandb.mode=off", "wandb.mode="),
         ("data=folder", "data=folder needs data.root"),
-        ("data.size=64", "data.size is for data=folder"),
+        ("data.level=2", "data.level is for data=folder"),
         ("data.validation=10", "data.validation=10.0 must be at least 0 and below 1"),
         ("eval.readouts=[lda]", "eval.readouts: lda is not a readout"),
         ("eval.readouts=average", "eval.readouts"),
@@ -138,9 +138,11 @@ def test_a_cba_method_is_its_baseline_with_the_switch_on(base):
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_shipped_file_loads(group):
     needs = {
+        "arrays": ["data.root=a.npz"],
+        "huggingface": ["data.root=lab/birds"],
         "folder": ["data.root=photos"],
         "timm": ["backbone.name=resnet18"],
-        "custom": ["backbone._target_=torch.nn.Flatten"],
+        "custom": [f"{group}._target_=torch.nn.Flatten"],
     }
     configs = [checked(f"{group}={name}", *needs.get(name, [])) for name in options(group)]
     assert len(set(map(repr, configs))) == len(configs) > 1
@@ -153,7 +155,7 @@ def test_datasets_bring_the_papers_settings():
         ("tinyimagenet", 10, 0.01),
     ]:
         config = checked(f"data={name}")
-        assert (config.stream.tasks, config.cba["lr"]) == (tasks, rate)
+        assert (config.stream["tasks"], config.cba["lr"]) == (tasks, rate)
     assert checked("data=digits").backbone["name"] == "convnet"
     assert checked("data=digits", "backbone=resnet18").backbone["name"] == "resnet18"
 

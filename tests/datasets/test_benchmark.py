@@ -118,6 +118,9 @@ def test_a_broken_copy_is_named_and_never_run(raw, message):
 def test_a_mistyped_root_is_refused_and_not_downloaded_to():
     with pytest.raises(UserError, match=r"data\.root=dta does not exist"):
         load(root="dta", url="http://127.0.0.1:9/unused")
+    Path("dta/photos").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"data\.root=dta holds neither"):
+        load(root="dta", url="http://127.0.0.1:9/unused")
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_the_anytime_sample_is_stratified_and_the_same_for_every_seed(tiny):
     samples = []
     for seed in (0, 1):
         _, data = assembled(*tiny, f"seed={seed}", "stream.class_order=seed")
-        samples.append(Evaluator(data.test, data.tasks, every=1, samples=13).sample)
+        samples.append(data.test[Evaluator(data.curriculum, every=1, samples=13).in_sample])
     assert np.bincount(samples[0].labels).tolist() == [2] * 6
     assert samples[0].rows.tolist() == samples[1].rows.tolist()
 

@@ -101,7 +101,7 @@ def test_stages_compose_in_order(tiny):
     readouts = Readouts(
         [name], learner.model, learner.buffer, 6, rate=0.2, discriminant=None, seed=0
     )
-    evaluator = Evaluator(data.test, data.tasks, readouts=readouts, predict=name)
+    evaluator = Evaluator(data.curriculum, readouts=readouts, predict=name)
     fit(learner, data.stream, Scoring(evaluator))
 
     average = 0

@@ -10,7 +10,7 @@ from cba_lightning import UserError
 from cba_lightning.datasets.hold_out import hold_out
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.stream.batches import Mix, Stream
-from cba_lightning.stream.tasks import assign_tasks, order_classes, split_classes
+from cba_lightning.stream.tasks import assign_tasks, in_order, split_classes
 from tests.support import assembled, train
 
 
@@ -93,9 +93,9 @@ def test_validation_replaces_the_test_set_whatever_the_seed(tiny):
 
 def test_class_order_by_number_or_by_the_runs_seed():
     names = list("abcdefgh")
-    assert order_classes(names, "label", 3).tolist() == list(range(8))
-    assert order_classes(names, "seed", 3).tolist() == order_classes(names, 3, 0).tolist()
-    assert order_classes(names, "seed", 3).tolist() != order_classes(names, "seed", 4).tolist()
+    assert in_order(names, "label", 3).tolist() == list(range(8))
+    assert in_order(names, "seed", 3).tolist() == in_order(names, 3, 0).tolist()
+    assert in_order(names, "seed", 3).tolist() != in_order(names, "seed", 4).tolist()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_class_order_by_number_or_by_the_runs_seed():
     [
         ("stream.class_order=[red,red,blue,cyan,green,pink]", "names red 2 times"),
         ("stream.class_order=[red,gren]", r"no class is named gren\. Did you mean green"),
-        ("stream.class_order=[red,blue]", "leaves out 4 of the classes"),
+        ("stream.class_order=[red,blue]", "leaves out 4 of the 6"),
         ("stream.tasks=7", "stream.tasks=7 is more than the 6 classes"),
     ],
 )

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cba_lightning.datasets.cache import Decoding, cached
+from cba_lightning.datasets.cache import cached
+from cba_lightning.datasets.cache_entry import Decoding
 from cba_lightning.datasets.hold_out import hold_out
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.datasets.source import Data

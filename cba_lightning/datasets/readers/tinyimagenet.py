@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from cba_lightning.datasets.benchmark import Benchmark
-from cba_lightning.datasets.cache import Decoding
+from cba_lightning.datasets.cache_entry import Decoding
 from cba_lightning.datasets.decode import FileSplits
 from cba_lightning.datasets.scan import file_order, is_image, is_leftover, scan
 

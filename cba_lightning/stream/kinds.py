@@ -1,0 +1,87 @@
+"""Kinds of stream: each says which training images come in which task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cba_lightning.errors import UserError
+from cba_lightning.stream.tasks import Order, assign_tasks, in_order, split_classes
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """What a stream is cut from. An image is known by its position in `labels`.
+
+    domains: each image's, as a place in `domain_names`; None if the data has none.
+    """
+
+    labels: np.ndarray
+    classes: Sequence[str]
+    domains: np.ndarray | None
+    domain_names: Sequence[str]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A task, as the positions of its images. They are shuffled later.
+
+    classes: the labels that count as this task's. By default, those that first come in it.
+    domain: if every task has one, the run is scored by domain.
+    """
+
+    images: np.ndarray
+    classes: Sequence[int] = ()
+    domain: int | None = None
+
+
+class StreamKind(ABC):
+    @abstractmethod
+    def split(self, data: TrainingSet, rng: np.random.Generator) -> Sequence[Stretch]:
+        """No image may be in two tasks. One that is in none is left out, and counted."""
+
+
+@dataclass(frozen=True)
+class Classes(StreamKind):
+    """The paper's: each class has a task, which Blurry-K lets some of its images leave."""
+
+    tasks: int | list[int]
+    blur: float = 0
+    class_order: Order = "label"
+
+    def split(self, data: TrainingSet, rng: np.random.Generator) -> Sequence[Stretch]:
+        order = in_order(data.classes, self.class_order, data.seed)
+        tasks = split_classes(len(order), self.tasks)
+        if self.blur and len(tasks) == 1:
+            raise UserError(
+                f"stream.blur={self.blur:g} needs more than one task. Set stream.tasks."
+            )
+        assigned = assign_tasks(np.argsort(order)[data.labels], tasks, self.blur, rng)
+        stretches = [
+            Stretch(np.flatnonzero(assigned == t.index), order[t.new].tolist()) for t in tasks
+        ]
+        for number, stretch in enumerate(stretches, start=1):
+            if not len(stretch.images):
+                raise UserError(f"stream.blur={self.blur:g} leaves task {number} empty. Lower it.")
+        return stretches
+
+
+@dataclass(frozen=True)
+class Domains(StreamKind):
+    """The same classes in each task, one domain after another."""
+
+    domain_order: Order = "label"
+
+    def split(self, data: TrainingSet, rng: np.random.Generator) -> Sequence[Stretch]:
+        if data.domains is None or len(data.domain_names) < 2:
+            raise UserError(
+                "stream=domains needs images of several domains: <domain>/<class> folders with "
+                "data.level=2, or a column named domain."
+            )
+        first, *later = in_order(data.domain_names, self.domain_order, data.seed, "domain")
+        return [
+            Stretch(np.flatnonzero(data.domains == first), range(len(data.classes)), first),
+            *(Stretch(np.flatnonzero(data.domains == one), domain=one) for one in later),
+        ]

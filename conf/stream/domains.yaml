@@ -1,0 +1,4 @@
+name: domains
+_target_: cba_lightning.stream.kinds.Domains
+tasks: null
+domain_order: label

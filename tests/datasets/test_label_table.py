@@ -1,0 +1,156 @@
+import csv
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cba_lightning import UserError
+from cba_lightning.datasets.catalog import open_dataset
+from cba_lightning.datasets.source import Columns, Data
+from tests.datasets.miniatures import SPLITS, put, write
+
+ROWS = [
+    (f"img {label}.{number}", ("NA", "café, au lait", "null")[label], split, label)
+    for split, items in SPLITS.items()
+    for label, number in items
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("home") / "data"
+    for name, _, _, label in ROWS:
+        put(root / f"images/{name}.png", label)
+    return root
+
+
+def load(root, table="t.csv", **options):
+    return open_dataset(Data("folder", str(root), size=8, labels=str(table), **options))
+
+
+def content(dataset):
+    return dataset.classes, dataset.fingerprint, len(dataset.train), len(dataset.test)
+
+
+def save(path, rows, encoding="utf-8", **dialect):
+    with open(path, "w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+CLEAN = [("file", "label", "split"), *((f"{name}.png", *rest[:2]) for name, *rest in ROWS)]
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["{}", "{}.png", "{}.PNG", "images/{}", "./images/{}.png", "data\\images\\{}"]),
+    st.sampled_from([("file", "label", "split"), ("Image ID", "Class", "Data set")]),
+    st.permutations(range(3)),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.booleans(),
+)
+def test_a_table_as_it_is_really_saved_gives_the_clean_ones_data(
+    root, name, header, order, delimiter, encoding, quoting, numbered
+):
+    rows = [header, *((name.format(n), f"{label} ", split.upper()) for n, label, split, _ in ROWS)]
+    rows = [[n - 1 if n else ""] * numbered + [row[i] for i in order] for n, row in enumerate(rows)]
+    with tempfile.TemporaryDirectory() as folder:
+        save(clean := Path(folder, "clean.csv"), CLEAN)
+        rows.insert(4, [""] * len(rows[0]))
+        save(
+            saved := Path(folder, "saved.csv"), rows, encoding, delimiter=delimiter, quoting=quoting
+        )
+        expected = content(load(root, clean))
+        assert content(load(root, saved)) == expected
+    assert (expected[0], *expected[2:]) == (["café, au lait", "NA", "null"], 9, 6)
+
+
+def changed(line, row):
+    return [*CLEAN[: line - 1], row, *CLEAN[line:]]
+
+
+REFUSED = {
+    r"1 images that are not in .* gone\.png \(line 3\)": changed(3, ("gone.png", "NA", "train")),
+    "Line 3 of .* has no label": changed(3, ("img 0.1.png", "", "train")),
+    "Line 3 of .* labels img 0.0.png null, and an earlier": changed(
+        3, (CLEAN[1][0], "null", "train")
+    ),
+    "Line 3 of .* has the split '1'": changed(3, ("img 0.1.png", "NA", "1")),
+    "as many fields in each line": changed(3, ("img 0.1.png", "NA", "train", "null")),
+    r"data\.columns\.label: what, split": changed(1, ("file", "what", "split")),
+    r"data\.columns\.label: class, label": changed(1, ("file", "class", "label")),
+    "without a name twice": changed(1, ("file", "label", "label")),
+    "needs rows of images": CLEAN[:1],
+    "cannot be read as a table|is empty": [],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_doubtful_table_is_refused_by_line_or_column(root, message):
+    save("t.csv", REFUSED[message])
+    with pytest.raises(UserError, match=message):
+        load(root)
+
+
+def test_another_encoding_is_named(root):
+    save("t.csv", CLEAN, "cp1252")
+    with pytest.raises(UserError, match="Save it as CSV in UTF-8"):
+        load(root)
+
+
+def test_unusual_columns_can_be_named_and_a_missing_image_skipped(root):
+    rows = [("pic", "what", "label", "part", "where")]
+    rows += [(*row[:2], "x", row[2], "ab"[n % 2]) for n, row in enumerate(CLEAN[1:])]
+    save("t.csv", [*rows, ("gone.png", "NA", "x", "train", "a")])
+    dataset = load(root, columns=Columns("pic", "what", "part", "where"), skip_unreadable=True)
+    save("clean.csv", CLEAN)
+    assert content(dataset) == content(load(root, "clean.csv"))
+    assert dataset.domain_of.tolist() == [n % 2 for n in range(15)]
+    assert len(dataset.unreadable) == 1
+    with pytest.raises(UserError, match=r"no column wat\. Did you mean what"):
+        load(root, columns=Columns(label="wat"))
+
+
+def test_numbered_files_are_found_in_their_own_split_and_never_in_another():
+    for split, items in SPLITS.items():
+        for number, (label, _) in enumerate(items):
+            put(f"top/{split}/{number}.png", label)
+        write(f"top/{split}.csv", "id,label", *(f"{n},{one[0]}" for n, one in enumerate(items)))
+    dataset = load("top", "train.csv")
+    for images, labels in (dataset.train.load(), dataset.test.load()):
+        assert (images.float().mean((1, 2, 3)) / 80).long().tolist() == labels.tolist()
+    Path("top/train/2.png").unlink()
+    with pytest.raises(UserError, match=r"not in .*: 2 \(line 4\)"):
+        load("top", "train.csv")
+
+
+def test_a_table_without_a_split_leaves_that_to_the_folders():
+    rows = [(split, *item) for split, items in SPLITS.items() for item in items]
+    for split, label, number in rows:
+        put(f"top/{split}/a{label}{number}.png", label)
+    write("t.csv", *(f"a{label}{number}.png,{label}" for _, label, number in rows))
+    assert content(load("top"))[2:] == (9, 6)
+
+
+def test_a_test_table_without_labels_gives_way_to_a_hold_out():
+    for number, (label, _) in enumerate(SPLITS["train"]):
+        put(f"top/train/a{number}.png", label)
+    put("top/test/b.png", 0)
+    write("top/train.csv", "id,label", *(f"a{n},{n // 3}" for n in range(9)))
+    write("top/test.csv", "id", "b")
+    dataset = load("top", "train.csv")
+    assert (len(dataset.test), dataset.test_is_held_out) == (3, True)
+    assert "Not used, as it has no labels" in dataset.notes[0]
+
+
+def test_a_name_that_fits_two_files_is_refused():
+    for number, (label, _) in enumerate(SPLITS["train"]):
+        for folder in ("images", "masks"):
+            put(f"top/{folder}/a{number}.png", label)
+    write("t.csv", "id,label", *(f"a{n},{n // 3}" for n in range(9)))
+    with pytest.raises(UserError, match=r"a0 could be any of .* data\.include"):
+        load("top")
+    assert len(load("top", include="images/*").train) == 6
