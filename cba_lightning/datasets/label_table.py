@@ -102,9 +102,14 @@ def _read(table: Path, index: FileIndex, given: Columns, may_lack_labels: bool) 
     has_header = not any(map(index.knows, rows.iloc[0])) and not _is_number(rows.iloc[0, -1])
     names = list(rows.iloc[0]) if has_header else [str(n + 1) for n in range(rows.shape[1])]
     rows = rows.iloc[int(has_header) :].set_axis(names, axis=1)
-    if rows.empty or len(set(filter(None, names))) < len(list(filter(None, names))):
-        raise UserError(f"{table} needs rows of images, under one header without a name twice.")
-    rows, names = rows.loc[:, [name != "" for name in names]], list(filter(None, names))
+    # pandas and R leave the first column, of row numbers, without a name.
+    is_unnamed = (rows.iloc[:, 1:].loc[:, [not name for name in names[1:]]] != "").any(axis=None)
+    rows, names = rows.loc[:, list(map(bool, names))], list(filter(None, names))
+    if rows.empty or is_unnamed or len(set(names)) < len(names):
+        raise UserError(
+            f"{table} needs rows of images under one header, which names each column, without a "
+            "name twice. Remove any title above it."
+        )
 
     found = {role: columns_for(role, name, names, table) for role, name in vars(given).items()}
     if given.file is None:

@@ -83,6 +83,7 @@ REFUSED = {
     r"data\.columns\.label: what, split": changed(1, ("file", "what", "split")),
     r"data\.columns\.label: class, label": changed(1, ("file", "class", "label")),
     "without a name twice": changed(1, ("file", "label", "label")),
+    "Remove any title": [("Our photos", "", ""), *CLEAN],
     "needs rows of images": CLEAN[:1],
     "cannot be read as a table|is empty": [],
 }
