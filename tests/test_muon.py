@@ -45,7 +45,9 @@ def test_each_step_applies_the_quintic_to_the_singular_values(shape, steps):
     torch.testing.assert_close(orthogonalised(matrices, steps), left * values[:, None] @ right)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("rank", [0, 1, 2, 8])
 def test_gradients_of_low_rank_stay_bounded(rank, dtype):
     torch.manual_seed(0)
@@ -56,6 +58,7 @@ def test_gradients_of_low_rank_stay_bounded(rank, dtype):
 
 
 @pytest.mark.parametrize("decay", [0, 0.5, 1])
+@pytest.mark.slow
 def test_large_filters_in_bf16_have_at_most_twice_the_error_of_pytorch(decay):
     torch.manual_seed(0)
     gradient = torch.randn(256, 256) / torch.arange(1, 257) ** decay @ torch.randn(256, 2304)

@@ -39,6 +39,7 @@ def test_a_flag_may_stand_between_overrides():
     assert "logit_weight: 0.2" in command("method=der", "--cfg", "job", "buffer=5k").stdout
 
 
+@pytest.mark.slow
 def test_a_run_shows_progress_prints_its_figures_and_writes_its_result():
     done = command("method=der_cba", "data=digits")
     (folder,) = Path("runs").glob("der_cba-*")

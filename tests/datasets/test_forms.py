@@ -183,6 +183,7 @@ def test_by_name_with_an_unlabelled_test_split_and_two_kinds_of_label(hub, expec
     assert asked == [(("lab/insects", "small"), {"revision": "v2"})] * 2
 
 
+@pytest.mark.slow
 def test_a_published_dataset_is_enlarged_batch_by_batch():
     digits = ("data=digits", "method=er", "stream.batch_size=100", "wandb.mode=disabled")
     result = train(*digits, "data.size=12", "backbone.width=2", "precision=fp32", "device=cpu")

@@ -126,6 +126,7 @@ class Clipping(Callback):
         (f"+callbacks.own._target_={__name__}.Clipping", "Clipping does not declare"),
     ],
 )
+@pytest.mark.slow
 def test_any_other_run_is_eager_and_says_why(on_gpu, made, caplog, settings, reason):
     if "timm" in settings:
         pytest.importorskip("timm")

@@ -272,6 +272,7 @@ def bic_on_two_tasks(tiny, root, sizes):
 
 
 @pytest.mark.parametrize("balanced", [True, False])
+@pytest.mark.slow
 def test_bic_trains_on_nine_tenths_of_a_small_task(tiny, tmp_path, balanced):
     settings = (
         *bic_on_two_tasks(tiny, tmp_path / "uneven", (600, 50)),

@@ -54,6 +54,7 @@ def test_resnets_are_torchvisions_but_for_the_stem(depth):
     ],
     ids=lambda backbone: backbone[1],
 )
+@pytest.mark.slow
 def test_cba_trains_on_it_and_the_classifier_loads(base, backbone, colours):
     result = train(*base, *backbone, config_dir=PLUGINS)
     assert any(row.get("cba/gradient_inner_product") for row in result.curves)
@@ -113,6 +114,7 @@ def test_narrow_strided_projections_train_in_channels_last(width):
 
 
 @pytest.mark.parametrize("model", ["test_resnet", "test_vit"])
+@pytest.mark.slow
 def test_weights_from_a_folder_are_part_of_the_run_and_not_needed_after_it(base, model):
     def save(seed):
         torch.manual_seed(seed)

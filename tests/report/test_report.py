@@ -336,6 +336,7 @@ def odd_report(add):
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.slow
 def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
     page = Page((odd_report / "index.html").read_text())
     assert set(ODD_NAMES) <= set(page.texts)

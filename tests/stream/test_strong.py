@@ -55,6 +55,7 @@ def test_choices_have_the_specified_distributions():
 @pytest.mark.parametrize(
     "name", [name for name in METHODS if name not in ("rar", "rar_cba", "er", "der", "clser")]
 )
+@pytest.mark.slow
 def test_every_method_takes_the_chosen_augmentation(tiny, name):
     def share_of_untouched_images(augment):
         learner, data = assembled(*tiny, f"method={name}", f"augment={augment}")
