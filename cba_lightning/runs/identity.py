@@ -84,7 +84,7 @@ def _hashed(config: dict[str, Any], paths: Container[str]) -> dict[str, Any]:
 
 def _readable(config: dict[str, Any]) -> str:
     parts = [method_label(config), config["data"]["name"]]
-    if (stream := config["stream"]["name"]) != ADDED["stream.name"]:
+    if (stream := config["stream"].get("name")) not in (None, ADDED["stream.name"]):
         parts.append(stream)
     elif config["stream"]["blur"]:
         parts.append(f"blur{config['stream']['blur']:g}")

@@ -82,6 +82,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.slow
 def test_a_class_that_breaks_its_promise_never_gives_a_wrong_result(
     long_tasks, made, monkeypatch, caplog, message
 ):

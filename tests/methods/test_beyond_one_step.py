@@ -98,7 +98,7 @@ def test_previous_network_is_the_last_tasks_and_keeps_its_mode(tiny, name, batch
 @pytest.mark.parametrize("slots", [13, 25, 500])
 @pytest.mark.parametrize("name", ["ssil", "icarl", "lucir", "bic"])
 def test_quotas_and_the_slots_that_the_stream_names(tiny, name, slots):
-    learner, data = assembled(*tiny, f"method={name}", f"buffer={slots}")
+    learner, data = assembled(*tiny, f"method={name}", f"buffer={slots}", "stream.drop_last=true")
     batches, earlier = list(data.stream), set()
     for task in data.tasks:
         own = [batch for batch in batches if batch.task == task]

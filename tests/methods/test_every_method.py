@@ -20,6 +20,7 @@ from tests.support import (
     train,
 )
 
+PAPERS_RULE = "stream.drop_last=true"
 STORED = Path(__file__).with_name("stored_losses.json")
 NEED_BOUNDARIES = {"ssil", "icarl", "lucir", "bic"}
 every_method = pytest.mark.parametrize("name", METHODS)
@@ -34,7 +35,7 @@ def quick(tiny, name):
 @every_method
 def test_losses_are_the_stored_ones(quick, name):
     """After a change that is meant to move them, run this with STORE_LOSSES=1."""
-    losses = [row["loss/total"] for row in train(*quick, "log_every=1").curves]
+    losses = [row["loss/total"] for row in train(*quick, "log_every=1", PAPERS_RULE).curves]
     if os.environ.get("STORE_LOSSES"):
         stored = json.loads(STORED.read_text()) | {name: [round(loss, 6) for loss in losses]}
         lines = [f' "{key}": {value}' for key, value in sorted(stored.items())]
@@ -71,6 +72,7 @@ def test_resuming_gives_the_unbroken_run(quick, name, monkeypatch):
 
 
 @every_method
+@pytest.mark.slow
 def test_exported_classifier_has_the_runs_accuracy(quick, colours):
     """In reversed order, with tasks of 2, 2, 1 and 1 classes, and a rate that leaves errors."""
     order = list(COLOURS)[::-1]
@@ -95,6 +97,7 @@ def test_one_class_a_task_and_a_single_task(quick, name):
 
 
 @every_method
+@pytest.mark.slow
 def test_blurry_stream_runs_or_is_refused_with_the_reason(quick, name):
     if name in NEED_BOUNDARIES:
         with pytest.raises(UserError, match=f"stream.blur=30 does not suit {name}: its loss"):
@@ -104,6 +107,7 @@ def test_blurry_stream_runs_or_is_refused_with_the_reason(quick, name):
 
 
 @every_method
+@pytest.mark.slow
 def test_no_image_comes_twice_and_draws_add_no_steps(quick, name):
     streams = [list(assembled(*quick, f"buffer={slots}")[1].stream) for slots in (6, 60)]
     for stream in streams:
@@ -119,7 +123,9 @@ def test_per_class_methods_need_a_slot_for_each_class(quick):
 
 
 def test_er_runs_on_batches_of_one_image_and_one_slot(tiny):
-    result = train(*tiny, "method=er_cba", "backbone=resnet18", "buffer=1", "stream.batch_size=19")
+    result = train(
+        *tiny, "method=er_cba", "backbone=resnet18", "buffer=1", "stream.batch_size=19", PAPERS_RULE
+    )
     assert (result.steps, result.dropped_images) == (3, 3)
 
 

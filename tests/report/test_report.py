@@ -361,6 +361,7 @@ def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
 @pytest.mark.usefixtures("cells")
+@pytest.mark.slow
 def test_latex_compiles(odd_report):
     assert formats.escape_latex("a_b&c%") in (odd_report / "tables/summary.tex").read_text()
     compiler = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
@@ -368,6 +369,7 @@ def test_latex_compiles(odd_report):
     assert done.returncode == 0, done.stdout.decode(errors="replace")
 
 
+@pytest.mark.slow
 def test_the_report_imports_no_torch():
     script = "import sys, cba_lightning.report.__main__; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -42,6 +42,7 @@ def test_the_same_run(one, other):
     assert name(*one.split()) == name(*other.split())
 
 
+@pytest.mark.slow
 def test_settings_that_matter_give_another_run_and_only_the_seed_keeps_the_group():
     changes = [
         *("seed=0", "seed=1", "method=er", "cba.lr=0.5", "optimizer.lr=0.1", "precision=fp32"),
