@@ -1,6 +1,6 @@
 """Time loading image folders, on Linux: python -m experiments.benchmarks.folder PNGS [--archive A]
 
-PNGS is CIFAR-10 as {train,test}/<class>/*.png. With --archive, the folder's pixels are also
+PNGS is CIFAR-10 or CIFAR-100 as {train,test}/<class>/*.png. With --archive, the folder's pixels are also
 compared with those of cifar-10-python.tar.gz.
 """
 
@@ -41,15 +41,16 @@ def link_a_tenth(source: Path, target: Path) -> Path:
 
 
 def write_photos(target: Path) -> Path:
-    """200 files of one twelve-megapixel JPEG, with enough grain to be a photograph's size."""
+    """200 links to twelve-megapixel JPEGs, with enough grain to be a photograph's size."""
     rng = np.random.default_rng(0)
-    smooth = Image.fromarray(rng.integers(20, 230, (30, 40, 3), np.uint8)).resize((4000, 3000))
-    grain = rng.integers(0, 16, (3000, 4000, 1), np.uint8)
-    photo = target.with_suffix(".jpg")
-    Image.fromarray(np.asarray(smooth) + grain).save(photo, quality=90)
-    for index in range(200):
-        (target / str(index % 4)).mkdir(parents=True, exist_ok=True)
-        (target / str(index % 4) / f"{index}.jpg").symlink_to(photo)
+    for split, count in (("train", 160), ("test", 40)):
+        smooth = Image.fromarray(rng.integers(20, 230, (30, 40, 3), np.uint8)).resize((4000, 3000))
+        grain = rng.integers(0, 16, (3000, 4000, 1), np.uint8)
+        photo = target.with_name(f"{split}.jpg")
+        Image.fromarray(np.asarray(smooth) + grain).save(photo, quality=90)
+        for index in range(count):
+            (target / split / str(index % 4)).mkdir(parents=True, exist_ok=True)
+            (target / split / str(index % 4) / f"{index}.jpg").symlink_to(photo)
     print(f"Each photo has {photo.stat().st_size / 1e6:.1f} MB")
     return target
 
