@@ -1,7 +1,7 @@
 """Time loading image folders, on Linux: python -m experiments.benchmarks.folder PNGS [--archive A]
 
-PNGS is CIFAR-10 or CIFAR-100 as {train,test}/<class>/*.png. With --archive, the folder's pixels are also
-compared with those of cifar-10-python.tar.gz.
+PNGS is CIFAR-10 or CIFAR-100 as {train,test}/<class>/*.png. With --archive, the folder's pixels
+are also compared with those of cifar-10-python.tar.gz.
 """
 
 import argparse
