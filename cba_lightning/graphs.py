@@ -1,7 +1,7 @@
 """Replays `Learner.update` as CUDA graphs, one for each shape of step.
 
 A shape's first steps run eagerly. They are real steps, and they are the warm-up too. The graph is
-captured at the step after, and its first replay is checked against an eager update at the next.
+captured right after the last of them, and its first replay is checked against an eager update.
 """
 
 import logging

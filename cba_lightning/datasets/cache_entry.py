@@ -12,7 +12,7 @@ import torch
 
 from cba_lightning.datasets.hold_out import hold_out
 from cba_lightning.datasets.images import Dataset, ImageSet
-from cba_lightning.datasets.names import natural_key
+from cba_lightning.datasets.names import in_natural_order
 from cba_lightning.errors import UserError, first_few
 from cba_lightning.files import atomic_file, write_json
 
@@ -64,7 +64,7 @@ def write_entry(entry: Path, decoding: Decoding) -> None:
         # After decoding, so that an unreadable file changes no other image's side.
         is_test = hold_out(arrays["labels"], decoding.test, "test split")
     _check_classes(classes, arrays["labels"], is_test)
-    domain_names = [] if None in domains else _in_natural_order(domains)
+    domain_names = [] if None in domains else in_natural_order(domains)
     if domain_names:
         arrays["domain_of"] = np.array(_numbered(domains, domain_names))
     np.savez(entry / "labels.npz", is_test=is_test, **arrays)  # type: ignore[arg-type]
@@ -96,11 +96,7 @@ def _classes(decoding: Decoding, trained_on: list[Any]) -> list[str]:
         return decoding.classes
     found = set(trained_on)
     given = [name for name in decoding.classes if name in found]
-    return given + _in_natural_order(found.difference(given))
-
-
-def _in_natural_order(names: Iterable[Any]) -> list[str]:
-    return sorted(set(names), key=lambda name: (natural_key(name), name))
+    return given + in_natural_order(found.difference(given))
 
 
 def _numbered(names: list[Any], known: list[str]) -> list[int]:

@@ -31,23 +31,25 @@ class FileIndex:
 
     def find(self, name: str, split: str | None, beside: Path) -> str | None:
         """Of several, the one in the split's folder, at that very path, or with that extension."""
-        found, given = self._candidates(name), name.replace("\\", "/")
+        found = self._candidates(name)
         if split == "train" and _endings(name)[0].isdecimal():  # Each split may count from 0.
             found = [image for image in found if self.split_of[image] != "test"]
+        if len(found) < 2:
+            return found[0] if found else None
+        given = name.replace("\\", "/")
         paths = {os.path.abspath(folder / given) for folder in (self.root, beside)}
         for is_meant in (
             lambda image: image in paths or os.path.splitext(image)[0] in paths,
             lambda image: split is not None and self.split_of[image] == split,
             lambda image: image.endswith(os.sep + os.path.basename(given)),
         ):
-            if len(found) > 1:
-                found = list(filter(is_meant, found)) or found
+            found = list(filter(is_meant, found)) or found
         if len(found) > 1:
             raise UserError(
                 f"The table's {name} could be any of {first_few(sorted(found))}. "
                 "Give its folder there, or choose among the folders with data.include."
             )
-        return found[0] if found else None
+        return found[0]
 
     def _candidates(self, name: str) -> list[str]:
         whole, *shorter = _endings(name)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from cba_lightning.datasets.file_index import FileIndex
 from cba_lightning.datasets.listing import File, Listing
-from cba_lightning.datasets.names import clean_name, columns_for, split_of, the_column
+from cba_lightning.datasets.names import clean_name, columns_by_role, split_of, the_column
 from cba_lightning.datasets.scan import Tree
 from cba_lightning.datasets.source import Columns, Data
 from cba_lightning.errors import UserError, first_few
@@ -111,7 +111,7 @@ def _read(table: Path, index: FileIndex, given: Columns, may_lack_labels: bool) 
             "name twice. Remove any title above it."
         )
 
-    found = {role: columns_for(role, name, names, table) for role, name in vars(given).items()}
+    found = columns_by_role(given, names, table)
     if given.file is None:
         hits = {
             name: sum(map(index.knows, rows[name].head(100))) for name in found["file"] or names
@@ -164,9 +164,7 @@ def _cells(table: Path) -> pd.DataFrame:
 
 def _one_labelling(rows: pd.DataFrame, columns: list[str]) -> list[str]:
     """A class's number and its name are one labelling, and the name is preferred."""
-    if not columns or any(
-        rows[c].nunique() != len(rows[columns].drop_duplicates()) for c in columns
-    ):
+    if len(columns) < 2 or (rows[columns].nunique() != len(rows[columns].drop_duplicates())).any():
         return columns
     return [min(columns, key=lambda column: _is_number(rows[column].iloc[0]))]
 

@@ -9,7 +9,7 @@ from cba_lightning.datasets.cache import cached, stamp
 from cba_lightning.datasets.cache_entry import Decoding
 from cba_lightning.datasets.decode import FileSplits
 from cba_lightning.datasets.images import Dataset
-from cba_lightning.datasets.names import loose, natural_key
+from cba_lightning.datasets.names import in_natural_order, loose
 from cba_lightning.datasets.scan import Tree
 from cba_lightning.datasets.source import Data
 from cba_lightning.errors import UserError, first_few
@@ -73,7 +73,7 @@ def _classes(listing: Listing) -> list[str]:
     """Classes are matched by name. A difference of case or separators alone is no difference."""
 
     def spellings(files: Sequence[File]) -> dict[str, str]:
-        names = sorted({file.label for file in files}, key=lambda name: (natural_key(name), name))
+        names = in_natural_order(file.label for file in files)
         return {loose(name): name for name in reversed(names)}
 
     train = spellings(listing.train)
@@ -83,7 +83,7 @@ def _classes(listing: Listing) -> list[str]:
     for split, has, other in (("test", test, train), ("training", train, test)):
         if missing := sorted(other[name] for name in other.keys() - has.keys()):
             raise UserError(f"The {split} split lacks {first_few(missing)}. Both need every class.")
-    return sorted(train.values(), key=lambda name: (natural_key(name), name))
+    return in_natural_order(train.values())
 
 
 def _skipped(tree: Tree, used: Sequence[File]) -> list[str]:

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+from cba_lightning.datasets.source import Columns
 from cba_lightning.errors import UserError, suggest
 
 FILLER = "(set|data(set)?|images?|imgs?|split|files|list)"
@@ -37,6 +38,11 @@ def natural_key(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
+def in_natural_order(names: Iterable[Any]) -> list[str]:
+    """Each name once."""
+    return sorted(set(names), key=lambda name: (natural_key(name), name))
+
+
 def split_of(name: str) -> str | None:
     """Which split a name stands for: `Training`, `seg_test`, `valid set`, `train2017`."""
     words = re.sub(r"[\W\d_]+", " ", name.casefold()).strip()
@@ -46,9 +52,13 @@ def split_of(name: str) -> str | None:
     return None
 
 
-def columns_for(role: str, given: str | None, columns: Iterable[str], source: object) -> list[str]:
+def columns_by_role(given: Columns, columns: Iterable[str], source: object) -> dict[str, list[str]]:
     """The column that was given, or else those that have one of the role's usual names."""
-    columns = list(columns)
+    names = list(columns)
+    return {role: _columns_for(role, name, names, source) for role, name in vars(given).items()}
+
+
+def _columns_for(role: str, given: str | None, columns: list[str], source: object) -> list[str]:
     if given is None:
         return [c for c in columns if re.fullmatch(_COLUMNS[role], re.sub(r"[\W_]", "", c.lower()))]
     if given not in columns:

@@ -13,9 +13,11 @@ from cba_lightning.errors import UserError, suggest
 from cba_lightning.report.grouping import Group
 from cba_lightning.runs.identity import changes
 
-_PROTOCOL = ("data.fingerprint", *(key for key in SETTINGS if changes(key) == "stream"))
 # Whatever is asked for, two groups are compared only if they were scored on the same images.
-_DATA = [key for key in _PROTOCOL if key.startswith("data.")]
+_DATA = [
+    "data.fingerprint",
+    *(key for key in SETTINGS if key.startswith("data.") and changes(key) == "stream"),
+]
 
 
 @dataclass(frozen=True)

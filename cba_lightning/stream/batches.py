@@ -105,11 +105,11 @@ class Stream:
             news = [data.images[items[items >= 0]] for items in groups]
             slots = [~items[items < 0] for items in groups]
             sent_rows = _sent([new.rows for new in news], images.pixels.device)
-            parts = zip(news, slots, sent_rows, _sent(slots, images.device), strict=True)
-            for index, (new, own, *sent) in enumerate(parts):
+            on_device = zip(sent_rows, _sent(slots, images.device), strict=True)
+            for index, (new, own, sent) in enumerate(zip(news, slots, on_device, strict=True)):
                 seen += len(new)
                 place = len(self), index, index == len(groups) - 1, seen
-                self._batches.append(StreamBatch(data, new, own, (sent[0], sent[1]), *place))
+                self._batches.append(StreamBatch(data, new, own, sent, *place))
 
     def _one_pass(
         self, data: TaskData, mix: Mix, batch_size: int, epoch: int, seed: int

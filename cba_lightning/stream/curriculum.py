@@ -37,11 +37,7 @@ class Curriculum:
     ) -> None:
         self.seed = seed
         self.reached: list[int]
-        available, test = _train_and_test(dataset, device, validation)
-        self.test_copies = 0 if validation else dataset.test_copies
-        if validation:
-            held, test = len(test), without_copies(test, available, dataset)
-            self.test_copies = held - len(test)
+        available, test, self.test_copies = _train_and_test(dataset, device, validation)
         train = available[long_tail(available.labels, imbalance)]
         domains = None if dataset.domain_of is None else dataset.domain_of[train.rows]
         data = TrainingSet(train.labels.copy(), dataset.classes, domains, dataset.domains, seed)
@@ -96,10 +92,11 @@ class Curriculum:
 
 def _train_and_test(
     dataset: Dataset, device: torch.device, validation: float
-) -> tuple[ImageSet, ImageSet]:
+) -> tuple[ImageSet, ImageSet, int]:
+    """With the number of copies of training images that are not scored."""
     train = dataset.train.to(device)
     if not validation:
-        return train, replace(dataset.test, pixels=train.pixels, device=device)
+        return train, replace(dataset.test, pixels=train.pixels, device=device), dataset.test_copies
     sizes = np.bincount(train.labels)
     if sizes.min() < 2:
         raise UserError(
@@ -107,7 +104,8 @@ def _train_and_test(
             f"but {dataset.classes[sizes.argmin()]} has one."
         )
     held = hold_out(train.labels, validation, "validation")
-    return train[~held], train[held]
+    scored = without_copies(train[held], train[~held], dataset)
+    return train[~held], scored, int(held.sum()) - len(scored)
 
 
 def _checked(stretches: Sequence[Stretch], count: int, kind: StreamKind) -> list[Stretch]:

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -13,7 +14,7 @@ from cba_lightning.datasets.decode import square_pixels
 from cba_lightning.datasets.depth import Depth
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.datasets.in_memory import as_image, distinct_names, label_name, side_for
-from cba_lightning.datasets.names import columns_for, the_column
+from cba_lightning.datasets.names import columns_by_role, the_column
 from cba_lightning.datasets.source import Columns, Data
 from cba_lightning.errors import NotDownloadedError, UserError
 from cba_lightning.seeds import restored_globals, seed_globals
@@ -31,27 +32,30 @@ def load(data: Data, may_download: bool) -> Dataset:
 def _decode(data: Data) -> Decoding:
     splits = [_build(data, arguments) for arguments in _arguments_of_each_split(data)]
     names = distinct_names(getattr(splits[0], "classes", None) or ())
-    depth, sides = Depth(data.bits), list[int]()
-
-    def item(split: Any, index: int) -> Labelled:
-        try:
-            value, label, domain = _fields(split[index], data.columns)
-            image = as_image(value)
-            sides[:] = sides or [side_for(data, image)]
-            pixels = square_pixels(image, sides[0], depth, ours=False)
-            return pixels, label_name(label, names), None if domain is None else str(domain)
-        except (OSError, ValueError) as error:
-            raise UserError(f"Item {index} of {data._target_}: {error}.") from error
+    depth = Depth(data.bits)
+    with _naming_item(0, data):
+        side = side_for(data, as_image(_fields(splits[0][0], data.columns)[0]))
 
     def labelled(split: Any) -> Iterator[Labelled]:
         for index in tqdm(range(len(split)), "Reading", unit="image", leave=False, mininterval=1):
-            yield item(split, index)
+            with _naming_item(index, data):
+                image, label, domain = _fields(split[index], data.columns)
+                pixels = square_pixels(as_image(image), side, depth, ours=False)
+                name = label_name(label, names)
+            yield pixels, name, domain
         if split is splits[-1]:
             depth.check()
 
-    item(splits[0], 0)
     test = labelled(splits[1]) if len(splits) > 1 else data.test_share
-    return Decoding(names, sides[0], sum(map(len, splits)), labelled(splits[0]), test, lenient=True)
+    return Decoding(names, side, sum(map(len, splits)), labelled(splits[0]), test, lenient=True)
+
+
+@contextmanager
+def _naming_item(index: int, data: Data) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(f"Item {index} of {data._target_}: {error}.") from error
 
 
 def _target(data: Data) -> Any:
@@ -93,13 +97,13 @@ def _build(data: Data, arguments: dict[str, Any]) -> Any:
     return dataset
 
 
-def _fields(item: Any, given: Columns) -> tuple[Any, Any, Any]:
+def _fields(item: Any, given: Columns) -> tuple[Any, Any, str | None]:
     """The image, the label, and the domain or None."""
     if isinstance(item, tuple | list) and len(item) > 1:
         return item[0], item[1], None
     if not isinstance(item, Mapping):
         raise ValueError(f"{type(item).__name__} is neither an (image, label) pair nor a dict")
-    found = {role: columns_for(role, name, item, "an item") for role, name in vars(given).items()}
+    found = columns_by_role(given, item, "an item")
     if given.file is None and "image" in item:
         found["file"] = ["image"]
     image, label = (item[the_column(r, found[r], item, "an item")] for r in ("file", "label"))

@@ -17,7 +17,7 @@ from cba_lightning.datasets.decode import FileSplits
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.datasets.in_memory import distinct_names, label_name, side_for
 from cba_lightning.datasets.listing import File
-from cba_lightning.datasets.names import columns_for, split_of, the_column
+from cba_lightning.datasets.names import columns_by_role, split_of, the_column
 from cba_lightning.datasets.source import Data
 from cba_lightning.errors import NotDownloadedError, UserError
 
@@ -89,7 +89,7 @@ def _decode(opened: dict[str, Any], data: Data) -> Decoding:
     source, given = data.root, data.columns
     train, *others = _split_names(opened, data)
     features = opened[train].features
-    found = {role: columns_for(role, name, features, source) for role, name in vars(given).items()}
+    found = columns_by_role(given, features, source)
     if given.file is None:
         found["file"] = is_a(datasets.Image) or found["file"]
     found["label"] = found["label"] or is_a(datasets.ClassLabel)
