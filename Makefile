@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 RUNS ?= ../cba-lightning-runs
-GRIDS ?= ablation,confirmation,best_seeds,reproduction
+GRIDS ?= ablation,confirmation,best_seeds,reproduction,boundaries,mai
 
 .PHONY: help demo test test-slow test-oldest test-slurm bench gpu results declare lint format
 
@@ -20,9 +20,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@ .venv/installed
 
-demo: .venv/installed ## Compare ER with ER-CBA on digits, over three seeds
-	$(BIN)/python -m cba_lightning -m method=er,er_cba data=digits seed=0,1,2 \
-		wandb.mode=offline out=runs/demo
+demo: .venv/installed ## Compare ER with ER-CBA on digits, over five seeds
+	$(BIN)/python -m cba_lightning -m experiment=demo wandb.mode=offline out=runs/demo
 	$(BIN)/python -m cba_lightning.report runs/demo
 
 test: .venv/installed-dev ## Run the quick tests

@@ -64,8 +64,10 @@ class Learner(nn.Module):
         most_images: int | None = None,
         seed: int = 0,
         draw_size: int = 32,
+        joined: bool = False,
         outer_draw_size: int = 32,
         outer_period: int = 5,
+        boundaries: bool = True,
         updates: int = 1,
         grad_clip: float | None = None,
         bf16: bool = False,
@@ -81,7 +83,7 @@ class Learner(nn.Module):
             raise UserError(f"The adaptor does not suit {name}: {reason}.")
         self.seed, self.updates, self.grad_clip = seed, updates, grad_clip
         self.draw_size, self.outer_draw_size = draw_size, outer_draw_size
-        self.outer_period = outer_period
+        self.joined, self.outer_period, self.boundaries = joined, outer_period, boundaries
         self.steps = self.steps_in_task = 0
         self.logged: Logged = []
 
@@ -141,8 +143,9 @@ class Learner(nn.Module):
             index=self.steps,
             rng=generator(self.seed, "draws", self.steps),
             draw_size=self.draw_size,
+            joined=self.joined,
+            host_labels=host_labels,
             _buffer=self.buffer,
-            _host_labels=host_labels,
             _labels=transfer.add(host_labels.astype(np.int64)),
             _transfer=transfer,
             _augment=self._augmentation(),
@@ -151,7 +154,7 @@ class Learner(nn.Module):
             _foreseen=self.buffer.foresee(host_labels, buffer_rng, transfer) if foresees else None,
         )
         inner, outer = _present(self.method.batches(step)), {}
-        if self.adaptor is not None and task.index and self.steps_in_task % self.outer_period == 0:
+        if self.adaptor is not None and self._outer_step_is_due():
             rng = generator(self.seed, "outer draws", self.steps)
             for_outer = replace(step, rng=rng, _stream_rng=rng, draw_size=self.outer_draw_size)
             with torch.no_grad(), frozen_statistics(self.model):
@@ -221,6 +224,11 @@ class Learner(nn.Module):
         self.method.task = task
         if self.adaptor is not None:
             self.adaptor.task = task
+
+    def _outer_step_is_due(self) -> bool:
+        if not self.boundaries:
+            return self.steps % self.outer_period == 0
+        return self.method.task.index > 0 and self.steps_in_task % self.outer_period == 0
 
     def _augmentation(self) -> Augmentation:
         """The run's own where the method leaves it as it is, since that may be `Planned`."""

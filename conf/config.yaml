@@ -1,5 +1,6 @@
 # Settings are declared, with their defaults and limits, in cba_lightning/config/ and in each method.
-# Later entries win: a dataset adjusts the defaults, then a stream, a method and an experiment.
+# Later entries win: a dataset adjusts the defaults, then a protocol, a stream, a method and an
+# experiment. Folders named `of` hold what a protocol or a method chooses, and are not offered.
 defaults:
   - schema/Config@_here_
   - _self_
@@ -10,6 +11,7 @@ defaults:
   - augment: crop_flip
   - logger: null
   - data: cifar10
+  - protocol: cba
   - stream: classes
   - method: er_cba
   - experiment: null

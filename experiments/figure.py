@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
-import numpy as np
 from matplotlib.figure import Figure
 
-from cba_lightning.report.figures import STYLE
+from cba_lightning.report.drawing import STYLE
 from cba_lightning.report.grouping import Group
 from experiments import selections
 
@@ -26,7 +25,7 @@ def draw(groups: Sequence[Group], file: Path) -> None:
         figure = Figure((5.2, 2.1), layout="constrained")
         axes = figure.add_subplot()
         for setting, group in selections.headline(groups).items():
-            final = np.mean(group.final_by_task(), axis=1)
+            final = group.final_by_task().mean()
             colour, style = _LOOKS[setting]
             tasks = range(1, len(final) + 1)
             axes.plot(tasks, final, style, color=colour, ms=3.5, lw=1.2, label=setting)

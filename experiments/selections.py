@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import Group, arrange, pool
-from cba_lightning.report.versions import outdated
+from cba_lightning.report.versions import NEWEST
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "experiments/results"
@@ -14,26 +14,31 @@ RESULTS = ROOT / "experiments/results"
 def load_groups(results: Path) -> list[Group]:
     runs, problems = collect([results])
     for problem in problems:
-        raise ValueError(f"{problem.folder} is {problem.state}: {problem.detail}")
-    for index in outdated(runs):
-        raise ValueError(f"{runs[index].folder} is of an older version. Remove it.")
-    return arrange(pool(runs), rows=None, columns=None)
+        raise ValueError(str(problem))
+    for folder in runs["folder"][runs["version"] != NEWEST]:
+        raise ValueError(f"{folder} is of an older version. Remove it.")
+    return arrange(pool(runs))
 
 
 def reproduction(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in _tested(groups) if group.settings["eval.predict"] == "null"]
+    return _among(groups, validated=False, readout=False)
 
 
 def best(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in _tested(groups) if group.settings["eval.predict"] != "null"]
+    return _among(groups, validated=False, readout=True)
 
 
-def ablation(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in _validated(groups) if group.settings["backbone.width"] == "16"]
+def ablation(groups: Sequence[Group], width: int = 16) -> list[Group]:
+    validated = _among(groups, validated=True, readout=True)
+    return [group for group in validated if group.settings["backbone.width"] == str(width)]
 
 
-def confirmation(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in _validated(groups) if group.settings["backbone.width"] == "64"]
+def boundaries(groups: Sequence[Group]) -> list[Group]:
+    return _among(groups, validated=True, readout=False)
+
+
+def other_protocols(groups: Sequence[Group], validated: bool) -> list[Group]:
+    return [g for g in groups if g.settings["protocol"] != "cba" and _is_validated(g) == validated]
 
 
 def headline(groups: Sequence[Group]) -> dict[str, Group]:
@@ -49,9 +54,14 @@ def headline(groups: Sequence[Group]) -> dict[str, Group]:
     return rows
 
 
-def _tested(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if group.settings["data.validation"] == "0"]
+def _among(groups: Sequence[Group], validated: bool, readout: bool) -> list[Group]:
+    return [
+        group
+        for group in groups
+        if group.settings["protocol"] == "cba"
+        and (_is_validated(group), group.settings["eval.predict"] != "null") == (validated, readout)
+    ]
 
 
-def _validated(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if group.settings["data.validation"] != "0"]
+def _is_validated(group: Group) -> bool:
+    return group.settings["data.validation"] != "0"

@@ -6,24 +6,20 @@ A page holds each between the lines `<!-- name -->` and `<!-- end -->`.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import is_dataclass
-from statistics import fmean
+from collections.abc import Callable, Sequence
 
-from cba_lightning import compose
-from cba_lightning.config.store import options
-from cba_lightning.config.targets import locate
+import pandas as pd
+
 from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, list_devices
+from cba_lightning.report.names import DATASETS
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
-from cba_lightning.settings import declared_settings
-from experiments import gpu, gpu_table, selections
+from experiments import gpu, gpu_table, reference, selections
 
 PAGES = [
     selections.ROOT / page
-    for page in ("README.md", "docs/measured.md", "docs/methods.md", "docs/performance.md")
+    for page in ("README.md", "docs/measured.md", "docs/settings.md", "docs/performance.md")
 ]
-_DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "tinyimagenet": "Tiny-ImageNet"}
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _READOUT_STEPS = {
     "own": "Own",
@@ -43,24 +39,12 @@ def fill(text: str, groups: Sequence[Group]) -> str:
     )
 
 
-def _method_settings(groups: Sequence[Group]) -> str:
-    rows = []
-    for name in options("method"):
-        if not name.endswith("_cba"):
-            target = compose(f"method={name}").method._target_
-            method = locate("method", target)
-            rows.append([f"`{name}`", f"`{target}`", ""])
-            for key, field in declared_settings(method) if is_dataclass(method) else ():
-                rows.append(["", f"`{key}={json.dumps(field.default)}`", field.metadata["about"]])
-    return _markdown(["`method`", "Class and defaults", ""], rows, labels=3).replace('"', "")
-
-
 def _headline(groups: Sequence[Group]) -> str:
     rows = [
         [
             f"`{setting}`",
             _figure(group, "acc"),
-            _number(published(group).get("acc")),
+            _number(published(group).figures.get("acc")),
             str(len(group.runs)),
             _images(group, "backward"),
         ]
@@ -75,7 +59,7 @@ def _reproduction(groups: Sequence[Group]) -> str:
     for group in selections.reproduction(groups):
         row = [_setting(group), f"`{group.settings['method']}`", str(len(group.runs))]
         for figure in ("acc", "fm"):
-            row += [_figure(group, figure), _number(published(group).get(figure))]
+            row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, list_devices([group])])
     header = ["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper", "Run on"]
     return _markdown(header, rows, labels=2)
@@ -85,9 +69,9 @@ def _per_task(groups: Sequence[Group]) -> str:
     """A table for each setting, as the paper's Tables 7 to 9 differ in their tasks."""
     tables: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for group in selections.reproduction(groups):
-        paper = published(group)
+        paper = published(group).figures
         if "task 1" in paper:
-            ours = [fmean(seeds) for seeds in group.final_by_task()]
+            ours = group.final_by_task().mean()
             tasks = [str(task + 1) for task in range(len(ours))]
             tables[_setting(group), *tasks] += [
                 [f"`{group.settings['method']}`", *(f"{acc:.1f}" for acc in ours)],
@@ -97,7 +81,7 @@ def _per_task(groups: Sequence[Group]) -> str:
 
 
 def _not_run(groups: Sequence[Group]) -> str:
-    done = {group_key(group) for group in groups if published(group)}
+    done = {group_key(group) for group in groups if published(group).figures}
     cells, missing = defaultdict(list), defaultdict(list)
     for cell in published_cells():
         cells[cell["table"]].append(cell)
@@ -113,7 +97,7 @@ def _not_run(groups: Sequence[Group]) -> str:
 def _cell_name(cell: dict[str, str], table: Sequence[dict[str, str]]) -> str:
     """Its method, and whatever else sets it apart from that method's other cells in its table."""
     details = {
-        "data": f"on {_DATASETS[cell['data']]}",
+        "data": f"on {DATASETS[cell['data']]}",
         "buffer": f"at {cell['buffer']}",
         "outer_batch": f"with draws of {cell['replay_batch']} + {cell['outer_batch']}",
     }
@@ -127,7 +111,7 @@ def _readouts(groups: Sequence[Group]) -> str:
         [
             _setting(group),
             f"`{group.settings['method']}`",
-            *(_mean(group.readout(name).values()) for name in ("own", "average+discriminant")),
+            *(_mean(_readout(group, name)) for name in ("own", "average+discriminant")),
         ]
         for group in selections.reproduction(groups)
     ]
@@ -138,8 +122,8 @@ def _best(groups: Sequence[Group]) -> str:
     rows = [
         [
             _figure(group, "acc"),
-            ", ".join(f"{seed}: {acc:.2f}" for seed, acc in group.values("acc").items()),
-            _mean(group.readout("own").values()),
+            _by_seed(group),
+            _mean(_readout(group, "own")),
             _images(group, "forward"),
             _images(group, "backward"),
         ]
@@ -161,7 +145,7 @@ def _variants(groups: Sequence[Group]) -> str:
     rows = []
     for label, pair in sorted(variants.items()):
         for enabled, group in sorted(pair.items()):
-            scores = (_mean(group.readout(name).values()) for name in _READOUT_STEPS)
+            scores = (_mean(_readout(group, name)) for name in _READOUT_STEPS)
             rows.append([label if enabled == "false" else "with CBA", len(group.runs), *scores])
         if len(pair) == 2:
             gains = (_gain(pair["true"], pair["false"], name) for name in _READOUT_STEPS)
@@ -170,11 +154,50 @@ def _variants(groups: Sequence[Group]) -> str:
 
 
 def _gain(ours: Group, baseline: Group, readout: str) -> str:
-    gain = paired_gain(ours.readout(readout), baseline.readout(readout))
+    gain = paired_gain(_readout(ours, readout), _readout(baseline, readout))
     if gain is None:
         return ""
     interval = " ({:+.1f}, {:+.1f})".format(*gain.interval) if gain.interval else ""
     return f"{gain.mean:+.1f}{interval}"
+
+
+def _boundaries(groups: Sequence[Group]) -> str:
+    chosen = selections.boundaries(groups)
+    plain = [group.values("acc") for group in chosen if group.settings["method"] == "er"]
+    rows = []
+    for group in chosen:
+        free = " cba.boundaries=false" * (group.settings.get("cba.boundaries") == "false")
+        gain = paired_gain(group.values("acc"), plain[0]) if plain else None
+        label = f"`method={group.settings['method']}{free}`"
+        cells = [_figure(group, "acc"), _by_seed(group), _figure(group, "fm")]
+        rows.append([label, *cells, f"{gain.mean:+.2f}" if gain and gain.mean else ""])
+    return _markdown(["", "ACC", "By seed", "FM", "Gain over ER"], rows)
+
+
+def _mai(groups: Sequence[Group]) -> str:
+    rows = []
+    for group in selections.other_protocols(groups, validated=False):
+        row = [f"`{group.settings['method']}`", str(len(group.runs))]
+        for figure in ("acc", "readouts/unit+nearest_mean/acc"):
+            row += [_figure(group, figure), _number(published(group).figures.get(figure))]
+        rows.append(row)
+    return _markdown(["Method", "Seeds", "ACC", "Published", "By nearest mean", "Published"], rows)
+
+
+def _later_rivals(groups: Sequence[Group]) -> str:
+    rows = [
+        [
+            *(f"`{group.settings[key]}`" for key in ("protocol", "method")),
+            *(_figure(group, figure) for figure in ("acc", "fm")),
+            _images(group, "backward"),
+        ]
+        for group in selections.other_protocols(groups, validated=True)
+    ]
+    return _markdown(["Protocol", "Method", "ACC", "FM", "Images backpropagated"], rows, labels=2)
+
+
+def _by_seed(group: Group) -> str:
+    return ", ".join(f"{seed}: {acc:.2f}" for seed, acc in group.values("acc").items())
 
 
 def _gpu(groups: Sequence[Group]) -> str:
@@ -188,19 +211,23 @@ def _gpu(groups: Sequence[Group]) -> str:
 def _setting(group: Group) -> str:
     settings = group.settings
     blur = f"Blurry-{settings['stream.blur']} " if settings["stream.blur"] != "0" else ""
-    return f"{blur}{_DATASETS[settings['data']]}, {int(settings['buffer']):,} slots"
+    return f"{blur}{DATASETS[settings['data']]}, {int(settings['buffer']):,} slots"
 
 
 def _images(group: Group, passes: str) -> str:
-    return f"{fmean(group.values(passes).values()):,.0f}"
+    return f"{group.values(passes).mean():,.0f}"
 
 
 def _figure(group: Group, name: str) -> str:
-    return _mean(group.values(name).values())
+    return _mean(group.values(name))
 
 
-def _mean(values: Iterable[float]) -> str:
-    value = estimate(list(values))
+def _readout(group: Group, name: str) -> pd.Series:
+    return group.values(f"readouts/{name}/acc")
+
+
+def _mean(values: pd.Series) -> str:
+    value = estimate(values)
     if value is None:
         return ""
     return _number(value.mean) + ("" if value.deviation is None else f" ± {value.deviation:.2f}")
@@ -216,7 +243,12 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[object]], labels: i
 
 
 _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
-    "method_settings": _method_settings,
+    "settings": lambda _: _markdown(reference.HEADER, reference.of_runs(), labels=4),
+    "part_settings": lambda _: _markdown(reference.HEADER, reference.of_parts(), labels=4),
+    "method_settings": lambda _: _markdown(reference.HEADER, reference.of_methods(), labels=4),
+    "boundaries": _boundaries,
+    "mai": _mai,
+    "later_rivals": _later_rivals,
     "headline": _headline,
     "reproduction": _reproduction,
     "per_task": _per_task,
@@ -225,5 +257,5 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "best": _best,
     "gpu": _gpu,
     "ablation": lambda groups: _variants(selections.ablation(groups)),
-    "confirmation": lambda groups: _variants(selections.confirmation(groups)),
+    "confirmation": lambda groups: _variants(selections.ablation(groups, width=64)),
 }

@@ -14,43 +14,29 @@ from cba_lightning import UserError, compose
 from tests.support import EXAMPLES, ROOT, assembled, command, fit, train
 
 
-def test_mir_replays_the_candidates_whose_loss_rises_most(tiny):
-    learner, data = assembled(*tiny, "method=mir", config_dir=EXAMPLES)
-    method, checked = learner.double().method, []
-    real_batches, real_interference = method.batches, method.interference
-    drawn = []
-    method.interference = lambda *batches: drawn.append(batches[1]) or real_interference(*batches)
-
-    def batches(step):
-        model, made = copy.deepcopy(learner.model), real_batches(step)
-        if step.index > 3:
-            candidates, stream = drawn[-1], made["stream"]
-            before = F.cross_entropy(model(candidates.images), candidates.labels, reduction="none")
-            F.cross_entropy(model(stream.images), stream.labels).backward()
-            torch.optim.SGD(model.parameters(), 0.03).step()
-            after = F.cross_entropy(model(candidates.images), candidates.labels, reduction="none")
-            worst = (after - before).argsort(descending=True)[:4]
-            checked.append(torch.equal(made["replay"].images, candidates.images[worst]))
-        return made
-
-    method.batches = batches
-    fit(learner, data.stream)
-    assert checked == [True] * 11
-    assert learner.model.backbone[1].num_batches_tracked == 15 + 14
+def test_hardest_replays_the_candidates_with_the_highest_loss(tiny):
+    learner, data = assembled(*tiny, "method=hardest", config_dir=EXAMPLES)
+    fit(learner, list(data.stream)[:6])
+    batch, stored = data.stream[6], learner.buffer.contents().load()
+    learner.method.augment = lambda images, rng: images
+    losses = F.cross_entropy(copy.deepcopy(learner.model)(stored[0]), stored[1], reduction="none")
+    replay = learner.prepare(*batch.load(learner.buffer), batch.task).inner["replay"]
+    assert torch.equal(replay.images, stored[0][losses.argsort(descending=True)[:4]])
+    assert learner.model.backbone[1].num_batches_tracked == 6 + 5
 
 
-def test_scr_trains_its_projection_and_not_the_head(tiny):
-    learner, data = assembled(*tiny, "method=scr", config_dir=EXAMPLES)
-    weights = (learner.method.projection[0].weight, learner.model.head.weight)
+def test_anchors_trains_its_own_module_and_not_the_head(tiny):
+    learner, data = assembled(*tiny, "method=anchors", config_dir=EXAMPLES)
+    weights = (learner.method.anchors.weight, learner.model.head.weight)
     before = [weight.clone() for weight in weights]
     fit(learner, data.stream)
     assert [torch.equal(*pair) for pair in zip(weights, before, strict=True)] == [False, True]
 
 
-def test_scr_predicts_by_nearest_mean_and_refuses_cba(tiny):
-    assert train(*tiny, "method=scr", "buffer=60", config_dir=EXAMPLES).acc == 100
-    with pytest.raises(UserError, match="does not suit scr: its loss ignores the head"):
-        compose("method=scr", "cba.enabled=true", config_dir=EXAMPLES)
+def test_anchors_predicts_by_nearest_mean_and_refuses_cba(tiny):
+    assert train(*tiny, "method=anchors", "buffer=60", config_dir=EXAMPLES).acc == 100
+    with pytest.raises(UserError, match="does not suit anchors: its loss ignores the head"):
+        compose("method=anchors", "cba.enabled=true", config_dir=EXAMPLES)
 
 
 def test_two_totals_shifts_old_and_new_classes_as_wholes_and_learns(tiny):
@@ -67,13 +53,20 @@ def test_two_totals_shifts_old_and_new_classes_as_wholes_and_learns(tiny):
 
 @pytest.mark.slow
 def test_own_methods_run_in_a_sweep_and_get_their_gains(tiny):
-    sweep = ("-m", "--config-dir", EXAMPLES, *tiny, "method=er,mir,scr", "cba.enabled=false,true")
+    sweep = (
+        "-m",
+        "--config-dir",
+        EXAMPLES,
+        *tiny,
+        "method=er,hardest,anchors",
+        "cba.enabled=false,true",
+    )
     done = command(*sweep, status=1)
     assert "6 jobs: 5 done, 1 failed" in done.stdout
     assert "its loss ignores the head" in done.stdout
     table = command("runs", "--baseline", "er", module="cba_lightning.report").stdout
     labels = [line.split("   ")[0].strip() for line in table.splitlines()]
-    for name in ("er_cba", "mir", "mir_cba", "scr"):
+    for name in ("er_cba", "hardest", "hardest_cba", "anchors"):
         assert labels[labels.index(name) + 1] == "Gain over er"
 
 

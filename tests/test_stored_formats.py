@@ -2,16 +2,17 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
-from cba_lightning import Result, hardware, load_classifier, load_result
+from cba_lightning import OnlineClassifier, Result, hardware, load_classifier, load_result
 from cba_lightning.report.collect import collect
 from cba_lightning.runs import result
-from tests.support import dataset_of, train
+from tests.support import COLOURS, dataset_of, train, write_colour_classes
 
 FORMATS = Path(__file__).with_name("formats")
 SETTINGS = (
@@ -72,6 +73,28 @@ def test_predictor_gives_the_stored_predictions(stored):
     predicted = load_classifier(folder)(images).argmax(dim=1)
     confusion = torch.bincount(10 * labels + predicted, minlength=100).view(10, 10)
     assert confusion.tolist() == load_result(folder).diagnostics["confusion_matrix"]
+
+
+@each("*/state")
+def test_a_runs_state_is_continued_and_a_saved_classifier_goes_on(stored):
+    """The run had the first four colours. The classifier is that run, loaded and saved."""
+    photos, (folder,) = write_colour_classes(Path("photos")), stored.glob("*/")
+    files = sorted(photos.glob("test/*/*"))[:16]
+    for classifier in (
+        OnlineClassifier.load(folder, root=photos),
+        OnlineClassifier.load(stored / "classifier.pt"),
+    ):
+        pairs = zip(files, classifier.predict(files), strict=True)
+        cells = Counter((file.parent.name, said) for file, said in pairs)
+        matrix = [
+            [cells[true, said] for said in classifier.classes_] for true in classifier.classes_
+        ]
+        assert matrix == load_result(folder).diagnostics["confusion_matrix"]
+        assert classifier.missing_images_ == 0
+        assert classifier.partial_fit(files[0], "new").classes_[-1] == "new"
+    child = train(f"continue_from={folder}", "device=cpu", "wandb.mode=disabled")
+    assert (child.classes, child.images["train"]) == (list(COLOURS), 20)
+    assert child.parent["missing_images"] == 0
 
 
 @each("*/stopped*")

@@ -13,6 +13,7 @@ Online continual learning with the Continual Bias Adaptor.
   python -m cba_lightning method=der_cba data=cifar100 buffer=5000
   python -m cba_lightning -m method=er,er_cba data=digits seed='range(5)'
   python -m cba_lightning.report runs
+  python -m cba_lightning.select tuning --output mine/experiment/final.yaml
   python -m cba_lightning.predict RUN IMAGES...
 
 Flags:
@@ -36,7 +37,7 @@ def help_text() -> str:
         )
     lines += ["", "Settings, with their defaults. A dataset may bring its own."]
     for key, field in SETTINGS.items():
-        if key != "grids" and not key.endswith(".name"):
+        if key not in ("grids", "tuned") and not key.endswith(".name"):
             shown = json.dumps(default_of(field)).strip('"')
             lines.append(f"  {f'{key}={shown} ':<29}{field.metadata['about']}")
     return "\n".join(lines)

@@ -33,6 +33,7 @@ from cba_lightning.cli.workers import (
 )
 from cba_lightning.config.checks import check_quickly, check_with_classes
 from cba_lightning.config.composition import explained
+from cba_lightning.config.inheritance import inherit
 from cba_lightning.errors import NotDownloadedError, UserError
 from cba_lightning.runs.result import load_result
 from cba_lightning.runs.run_folder import RunFolder
@@ -185,7 +186,8 @@ class Sweep:
 
     def _plan(self, overrides: list[str], download: bool) -> "Plan":
         with explained(overrides, self._config_dir):
-            config = check_quickly(self._compose(overrides))
+            inherit(composed := self._compose(overrides), overrides)
+            config = check_quickly(composed)
             open_dataset = import_heavy("datasets.catalog").open_dataset
             config = check_with_classes(config, self._config_dir)
         key = (config.data.name, repr(config.data))

@@ -21,6 +21,7 @@ from omegaconf import DictConfig
 
 from cba_lightning.cli.console import show_messages
 from cba_lightning.cli.imports import import_heavy
+from cba_lightning.config.inheritance import inherit
 from cba_lightning.config.own_files import use_config_dir
 from cba_lightning.errors import UserError
 from cba_lightning.runs.result import Result
@@ -44,6 +45,8 @@ class Outcome:
 
 def run_in_own_process(config: DictConfig) -> Result | None:
     """The process is the command's, so it may be tuned for good."""
+    if config.continue_from:
+        inherit(config, HydraConfig.get().overrides.task)
     run = import_heavy("training.runner").run
     import_heavy("hardware").keep_freed_memory()
     return run(config)

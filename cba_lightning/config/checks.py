@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from cba_lightning.config.components import Memory, ResNet
+from cba_lightning.config.components import Memory, PooledResNet, ResNet
 from cba_lightning.config.data_checks import (
     check_data,
     check_stream,
@@ -30,6 +30,12 @@ from cba_lightning.settings import check_limits
 def check(composed: DictConfig, config_dir: Path | None = None) -> Config:
     """Refuse bad settings, and give each good one a single spelling."""
     return check_with_classes(check_quickly(composed), config_dir)
+
+
+def from_stored(settings: dict[str, Any]) -> Config:
+    """Settings that were checked before they were stored. This imports none of their classes."""
+    config: Config = _section(Config, settings, prefix="")
+    return config
 
 
 def check_with_classes(config: Config, config_dir: Path | None) -> Config:
@@ -54,7 +60,9 @@ def check_quickly(composed: DictConfig) -> Config:
     for group in PARTS:
         setattr(config, group, check_part(group, getattr(config, group)))
     config.buffer = _slots(config.buffer)
-    config.graphs = config.graphs if config.graphs == "auto" else bool(config.graphs)
+    for switch in ("graphs", "keep_state"):
+        value = getattr(config, switch)
+        setattr(config, switch, value if value == "auto" else bool(value))
     _check_readouts(config.eval, config.backbone)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):
         raise UserError(f"device={config.device} is not one of auto, cpu, cuda and cuda:N.")
@@ -95,7 +103,8 @@ def _check_readouts(settings: Eval, backbone: dict[str, Any]) -> None:
         settings.predict = canonical_readout("eval.predict", settings.predict)
         readouts.add(settings.predict)
     settings.readouts = sorted(readouts)
-    has_blocks = backbone["_target_"] == ResNet._target_ and not backbone.get("frozen")
+    is_resnet = backbone["_target_"] in (ResNet._target_, PooledResNet._target_)
+    has_blocks = is_resnet and not backbone.get("frozen")
     for name in settings.readouts:
         if "blocks" in name.split("+") and not has_blocks:
             raise UserError(

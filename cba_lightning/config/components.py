@@ -43,6 +43,11 @@ class ResNet(Backbone):
 
 
 @dataclass
+class PooledResNet(ResNet):
+    _target_: str = "cba_lightning.models.resnet.PooledResNet"
+
+
+@dataclass
 class ConvNet(Backbone):
     _target_: str = "cba_lightning.models.convnet.ConvNet"
     width: int = setting(16, "channels of the first layer", least=1)
@@ -176,5 +181,8 @@ class CBA(Component):
     lr: float = setting(0.001, "the adaptor's Adam rate", least=0)
     width: int = setting(256, "the adaptor's hidden units", least=1)
     period: int = setting(5, "stream batches between outer steps", least=1)
+    boundaries: bool = setting(
+        True, "false takes outer steps from the start, whatever the task", added=True
+    )
     batch_size: int = setting(32, "images in an outer draw", least=1)
     virtual_lr: float = setting(0.03, "rate of the virtual SGD step on the head", above=0)

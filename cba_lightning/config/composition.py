@@ -19,6 +19,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from cba_lightning.config.checks import check
+from cba_lightning.config.inheritance import inherit
 from cba_lightning.config.own_files import searched_first, use_config_dir
 from cba_lightning.config.quoting import quote_values
 from cba_lightning.config.schema import PARTS
@@ -42,7 +43,9 @@ def compose(*overrides: str, config_dir: str | PathLike[str] | None = None) -> D
 def composed(overrides: Sequence[str], folder: Path | None) -> Iterator[DictConfig]:
     """Unchecked settings, in a context that explains their faults."""
     with hydra_session(folder), explained(overrides, folder):
-        yield hydra.compose("config", quote_values(overrides))
+        config = hydra.compose("config", quote_values(overrides))
+        inherit(config, overrides)
+        yield config
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-_PATHS = ("data.root", "data.cache", "data.labels", "data.include", "out")
+_PATHS = ("data.root", "data.cache", "data.labels", "data.include", "out", "continue_from")
 _READ_AS_TYPED = re.compile(
     r"(?!(true|false|inf|nan)$)[a-z/][\w/.-]*|null", re.ASCII | re.IGNORECASE
 )
@@ -24,7 +24,8 @@ def quote_values(overrides: Iterable[str]) -> list[str]:
         parts = (part if plain.fullmatch(part) else quoted(part) for part in value.split(","))
         return f"{key}={','.join(parts)}"
 
-    return [quote(override) for override in overrides]
+    # Hydra cannot be told to choose no option, which is what the default does.
+    return [quote(override) for override in overrides if override != "experiment=null"]
 
 
 def quoted(text: str) -> str:

@@ -22,6 +22,9 @@ OFFERED = ("tasks", "blur", "class_order")
 @dataclass
 class Replay:
     batch_size: int = setting(32, "images in a draw from the buffer", needs="buffer", least=1)
+    joined: bool = setting(
+        False, "ER's stream and draw share a pass and a mean", needs="buffer", added=True
+    )
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Eval:
     every_images: int = _of_scoring(
         0, "stream images between the tests of A_AUC; 0 for none", added=True, least=0
     )
+    forward_transfer: bool = _of_scoring(False, "score each task before it is learned", added=True)
     readouts: list[str] = _of_scoring([], "readouts to score too, such as [average+discriminant]")
     readouts_each_task: bool = _of_scoring(
         True, "false scores them after the last task alone", added=True
@@ -95,6 +99,7 @@ def named_parts(**declared: Any) -> Any:
 class Config:
     """Once checked, each part is a dict and `buffer` is an int."""
 
+    protocol: str = setting("cba", "its label", changes="stream", added=True)
     method: Any = part()
     backbone: Any = part(components.Backbone, own=("name", "frozen"))
     optimizer: Any = part(components.Optimizer)
@@ -111,9 +116,15 @@ class Config:
     )
     replay: Replay = field(default_factory=Replay)
     augment: Any = part(components.Augment, optional=("padding", "flip"))
+    normalize: str = setting(
+        "dataset",
+        "by its statistics; shared_cifar gives both CIFARs OCM's",
+        added=True,
+        choices=("dataset", "none", "shared_cifar"),
+    )
     cba: Any = part(
         components.CBA,
-        own=("enabled", "period", "batch_size"),
+        own=("enabled", "period", "boundaries", "batch_size"),
         optional=("width",),
         needs="cba.enabled",
     )
@@ -134,7 +145,16 @@ class Config:
     log_every: int = _incidental(10, "steps averaged into a point of the curves", least=1)
     checkpoint_seconds: float = _incidental(300.0, "time between checkpoints", least=0)
     out: str = _incidental("runs", "parent of the run folders")
+    continue_from: str | None = _incidental(
+        None, "a finished run, to train on what its data gained"
+    )
+    keep_state: Any = _incidental(
+        "auto",
+        "keep what continuing needs; auto is for your own data",
+        choices=(False, True, "auto"),
+    )
     rerun: bool = _incidental(False, "repeat the run even if it is finished")
+    tuned: list[Any] = _incidental([], "what `select` chose among, for the report to say")
     grids: list[Any] = _incidental([], "an experiment's sweep: settings, each with its values")
 
 

@@ -28,7 +28,10 @@ _INERT = {
     "settings",
     "training",
 }
-_NOT_INERT = re.compile(r"datasets\.(hold_out|images)|training\.(assemble|history|module|record)")
+_NOT_INERT = re.compile(
+    r"datasets\.(hold_out|images)|export\.learning_state"
+    r"|training\.(assemble|continuation|history|module|record)"
+)
 
 
 @dataclass(frozen=True, eq=False)

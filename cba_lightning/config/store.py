@@ -15,6 +15,13 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf/config.yaml").exists() else _PACKAGE.parent / "conf"
 GROUPS = sorted({file.parent.name for file in CONF.glob("*/*.yaml")})
 
+# For a default that depends on two choices, such as a method's on one dataset.
+OmegaConf.register_new_resolver(
+    "cba.if_in",
+    lambda value, among, then, otherwise: then if value in among else otherwise,
+    replace=True,
+)
+
 
 def register_schemas() -> None:
     # In a group of their own, so that they are not offered as backbones or optimisers.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cba_lightning.datasets.digests import digest_of
 from cba_lightning.datasets.hold_out import hold_out
 from cba_lightning.datasets.images import Dataset, ImageSet
 from cba_lightning.datasets.names import in_natural_order
@@ -42,7 +43,7 @@ class Decoding:
 
 
 def write_entry(entry: Path, decoding: Decoding) -> None:
-    digest, first_rows = hashlib.sha256(), dict[bytes, int]()
+    digest, first_rows = hashlib.sha256(), dict[str, int]()
     labels, domains, originals, classes = list[int](), [], list[int](), decoding.classes
     splits = [part for part in (decoding.train, decoding.test) if not isinstance(part, float)]
     with atomic_file(entry / "pixels.u8") as file:
@@ -51,8 +52,7 @@ def write_entry(entry: Path, decoding: Decoding) -> None:
             for pixels, name, *domain in split:
                 file.write(raw := pixels.tobytes())
                 digest.update(raw)
-                own = hashlib.blake2b(raw, digest_size=16).digest()
-                originals.append(first_rows.setdefault(own, len(originals)))
+                originals.append(first_rows.setdefault(digest_of(pixels), len(originals)))
                 names.append(name)
                 domains.append(domain[0] if domain else None)
             classes = classes if start else _classes(decoding, names)

@@ -85,6 +85,29 @@ def decode_files(
         Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
+def to_squares(images: Sequence[Any], side: int, depth: Depth) -> list[np.ndarray | Exception]:
+    """Files or Pillow images, as a dataset's are decoded; or why one cannot be."""
+    files = {row: name for row, image in enumerate(images) if (name := _file_of(image)) is not None}
+    decoded = decode_files([*files.values()], side, depth, title=None) if files else ()
+    from_files = dict(zip(files, decoded, strict=True))
+
+    def in_memory(image: Image.Image) -> np.ndarray | Exception:
+        try:
+            return square_pixels(image, side, depth, ours=False)
+        except (OSError, ValueError) as error:
+            return error
+
+    return [from_files[row] if row in files else in_memory(one) for row, one in enumerate(images)]
+
+
+def _file_of(image: Any) -> str | None:
+    if not isinstance(image, Image.Image):
+        return os.fspath(image)
+    # A JPEG that is still on disk is read from there, at the reduced size of training.
+    unread = image.format == "JPEG" and getattr(image, "tile", None)
+    return file if unread and os.path.isfile(file := getattr(image, "filename", "")) else None
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, TooLargeError):
         return f"over the limit of {MAX_PIXELS // 10**6} megapixels"

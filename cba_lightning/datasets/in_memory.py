@@ -13,7 +13,7 @@ _LARGEST_DEFAULT_SIDE, _SMALLEST_SIDE = 64, 4
 _CHANNELS = (1, 3, 4)
 
 
-def side_for(data: Data, first: Image.Image) -> int:
+def side_for(data: Data, first: Any) -> int:
     return data.size or max(_SMALLEST_SIDE, min(_LARGEST_DEFAULT_SIDE, *first.size))
 
 

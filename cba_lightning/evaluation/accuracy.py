@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.functional.classification import binary_calibration_error
 from torchmetrics.utilities import dim_zero_cat
 
 from cba_lightning.stream.tasks import Task
@@ -21,6 +22,7 @@ class TaskAccuracy(Metric):
 
     full_state_update = False
     rows: list[Tensor]  # (B, 3): the label, the prediction, and the prediction within its task
+    confidences: list[Tensor]  # (B,): the highest probability
     has_nan: Tensor
     task_of: Tensor
 
@@ -30,12 +32,14 @@ class TaskAccuracy(Metric):
         task_of = torch.tensor([task.index for task in tasks for _ in task.classes])
         self.register_buffer("task_of", task_of)
         self.add_state("rows", [], dist_reduce_fx="cat")
+        self.add_state("confidences", [], dist_reduce_fx="cat")
         self.add_state("has_nan", torch.tensor(False), dist_reduce_fx="max")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """logits: (B, C); labels: (B,)."""
         within_task = logits.masked_fill(self.task_of != self.task_of[labels, None], -torch.inf)
         self.rows.append(torch.stack([labels, logits.argmax(1), within_task.argmax(1)], dim=1))
+        self.confidences.append(logits.softmax(dim=1).amax(dim=1))
         self.has_nan |= logits.isnan().any()
 
     def compute(self) -> dict[str, list[float]]:
@@ -63,6 +67,14 @@ class TaskAccuracy(Metric):
         """True class, predicted class and count, wherever that is not zero."""
         pairs, counts = np.unique(self._columns()[:2].T, axis=0, return_counts=True)
         return np.c_[pairs, counts].tolist()
+
+    def calibration_error(self) -> float:
+        """Of the top class, in 15 equal bins."""
+        labels, predicted, _ = self._columns()
+        # A confidence of exactly 1 would get a bin of its own.
+        confidences = dim_zero_cat(self.confidences).cpu().double().clamp(max=1 - 1e-12)
+        right = torch.from_numpy(predicted == labels).long()
+        return 100 * float(binary_calibration_error(confidences, right, n_bins=15))
 
     def old_as_new(self, task: Task) -> float | None:
         """The share of old classes' images that are predicted as a class of `task`."""

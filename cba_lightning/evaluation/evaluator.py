@@ -2,6 +2,8 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -41,6 +43,7 @@ class Evaluator:
         readouts: Readouts | None = None,
         predict: str = OWN,
         readouts_each_task: bool = True,
+        forward_transfer: bool = False,
         memo: FeatureMemo | None = None,
     ) -> None:
         self.test, self.tasks = curriculum.test, curriculum.tasks
@@ -60,16 +63,27 @@ class Evaluator:
         self.task_il_matrix: Matrix = []
         self.old_as_new: list[float | None] = []
         self.anytime: list[dict[str, Any]] = []
-        self.anytime_defined = every > 0
+        self.anytime_defined, self.forward_transfer = every > 0, forward_transfer
+        self.untrained: list[list[float]] = []  # By task: class-IL and task-IL accuracy.
+        self.transfers: list[list[float]] = []
         self.seconds = 0.0
         # Renewed at each task's end, and read only after the last: no checkpoint needs them.
         self.confusion: list[list[int]] = []
+        self.calibration_error: float | None = None
         self.predictor: Classifier | None = None
 
     def scores(self) -> Scores:
         matrix = self.matrices[self.predict]
         curve = self.seen_curve.points if self.seen_curve.every else None
-        return Scores(matrix, self.task_il_matrix, self.anytime, self.confusion, curve)
+        further = curve, self.calibration_error, self.transfers
+        return Scores(matrix, self.task_il_matrix, self.anytime, self.confusion, *further)
+
+    def before_first_step(self, learner: Learner, batch: StreamBatch) -> None:
+        if self.forward_transfer:
+            with self._scoring(learner):
+                self.untrained = self._by_task(
+                    learner.model.snapshot(), batch, self.test_tasks >= 0
+                )
 
     def adds_row_after(self, batch: StreamBatch) -> bool:
         now, *later = self.reached[batch.task.index : batch.task.index + 2]
@@ -82,14 +96,11 @@ class Evaluator:
     def after_step(self, learner: Learner, batch: StreamBatch) -> None:
         anytime = self.anytime_defined and (batch.step + 1) % self.every == 0
         if self.readouts:
-            self.readouts.after_step(batch.step)
+            self.readouts.after_step(learner.steps - 1)
         row, seen = self.adds_row_after(batch), self.seen_curve.is_due_after(batch)
         if not (anytime or row or seen):
             return
-        if self.test.device.type == "cuda":
-            torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
-        start = time.perf_counter()
-        with torch.no_grad(), learner.passes.paused(), self.memo.scoring():
+        with self._scoring(learner):
             predictor = learner.method.predictor()
             if anytime:
                 self._add_point(predictor, batch)
@@ -98,14 +109,33 @@ class Evaluator:
             if row:
                 assert predictor is not None, "A method must be able to predict at a task's end."
                 self._add_row(predictor, batch)
+
+    @contextmanager
+    def _scoring(self, learner: Learner) -> Iterator[None]:
+        if self.test.device.type == "cuda":
+            torch.cuda.synchronize()  # Or queued training would be timed as evaluation.
+        start = time.perf_counter()
+        with torch.no_grad(), learner.passes.paused(), self.memo.scoring():
+            yield
         self.seconds += time.perf_counter() - start
+
+    def _so_far(self, batch: StreamBatch) -> np.ndarray:
+        return self.test_tasks < self.reached[batch.task.index]
+
+    def _by_task(
+        self, predictor: Classifier, batch: StreamBatch, chosen: np.ndarray
+    ) -> list[list[float]]:
+        scores = self._score({OWN: predictor}, batch, chosen)[OWN].compute()
+        return [list(pair) for pair in zip(scores["class_il"], scores["task_il"], strict=True)]
 
     def _add_point(self, predictor: Classifier | None, batch: StreamBatch) -> None:
         if predictor is None:
             # A curve of only the moments at which it can predict would flatter the method.
             self.anytime, self.anytime_defined = [], False
             return
-        scores = self._score({OWN: predictor.snapshot()}, batch, self.in_sample)
+        scores = self._score(
+            {OWN: predictor.snapshot()}, batch, self._so_far(batch) & self.in_sample
+        )
         accuracies = scores[OWN].compute()["class_balanced"]
         self.anytime.append(
             {
@@ -121,7 +151,10 @@ class Evaluator:
         is_last = batch.task.index + 1 == len(self.reached)
         if self.readouts and (self.readouts_each_task or is_last):
             predictors |= self.readouts.build(predictor, predictors[OWN], batch.task)
-        scores = self._score(predictors, batch)
+        if self.forward_transfer and (coming := self.reached[batch.task.index]) < len(self.tasks):
+            (ahead,) = self._by_task(predictors[OWN], batch, self.test_tasks == coming)
+            self.transfers.append(np.subtract(ahead, self.untrained[coming]).tolist())
+        scores = self._score(predictors, batch, self._so_far(batch))
         for name, score in scores.items():
             self.matrices.setdefault(name, []).append(score.compute()["class_il"])
         if self.predict not in scores:
@@ -129,13 +162,12 @@ class Evaluator:
         main = scores[self.predict]
         self.task_il_matrix.append(main.compute()["task_il"])
         self.old_as_new.append(main.old_as_new(self._current(batch)))
-        self.confusion = main.confusion_cells()
+        self.confusion, self.calibration_error = main.confusion_cells(), main.calibration_error()
         self.predictor = predictors[self.predict]
 
     def _score(
-        self, predictors: dict[str, Classifier], batch: StreamBatch, among: np.ndarray | bool = True
+        self, predictors: dict[str, Classifier], batch: StreamBatch, chosen: np.ndarray
     ) -> dict[str, TaskAccuracy]:
-        chosen = among & (self.test_tasks < self.reached[batch.task.index])
         seen, tasks = self.test[chosen], self.test_tasks[chosen]
         scores = {name: TaskAccuracy(self.tasks, tasks).to(seen.device) for name in predictors}
         by_features = defaultdict(list)
@@ -156,12 +188,15 @@ class Evaluator:
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self._SAVED}
         state |= {"memo": self.memo.state_dict(), "seen_curve": self.seen_curve.state_dict()}
+        state |= {"untrained": self.untrained, "transfers": self.transfers}
         return state | {"readouts": self.readouts.state_dict() if self.readouts else None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, state_dict[name])
         self.memo.load_state_dict(state_dict.get("memo", {}))
+        if self.forward_transfer:
+            self.untrained, self.transfers = state_dict["untrained"], state_dict["transfers"]
         if self.seen_curve.every:
             self.seen_curve.load_state_dict(state_dict["seen_curve"])
         if self.readouts:

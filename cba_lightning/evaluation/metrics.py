@@ -22,6 +22,9 @@ class Scores:
     anytime: list[dict[str, Any]]
     confusion_cells: list[list[int]]  # true class, predicted class, count
     seen_curve: list[list[float]] | None = None  # stream images, accuracy; None unless asked for
+    calibration_error: float | None = None
+    # For each task, what learning the earlier ones gained on it: class-IL and task-IL.
+    transfers: Sequence[Sequence[float]] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ METRICS = {
     "pooled_acc": Metric(
         "pooled", lambda scores: pooled(scores.confusion_cells), is_often_acc=True
     ),
+    "ece": Metric("ECE", lambda scores: scores.calibration_error, min),
+    "fwt": Metric("FWT", lambda scores: forward_transfer(scores.transfers, 0)),
+    "task_il_fwt": Metric("task-IL FWT", lambda scores: forward_transfer(scores.transfers, 1)),
     "a_auc": Metric(
         "A_AUC",
         lambda scores: fmean(y for _, y in scores.seen_curve) if scores.seen_curve else None,
@@ -61,14 +67,19 @@ METRICS = {
 
 def summarise(matrix: Matrix) -> dict[str, float | None]:
     """ACC, FM and BWT. The last two are None until there is an earlier row to compare with."""
-    final, earlier = matrix[-1], range(len(matrix) - 1)
-    if not earlier:
+    final = matrix[-1]
+    if len(matrix) == 1:
         return {"acc": fmean(final), "fm": None, "bwt": None}
+    earlier = [[row[j] for row in matrix if len(row) > j] for j in range(len(matrix[-2]))]
     return {
         "acc": fmean(final),
-        "fm": fmean(max(row[j] for row in matrix[j:]) - final[j] for j in earlier),
-        "bwt": fmean(final[j] - matrix[j][j] for j in earlier),
+        "fm": fmean(max(task) - task[-1] for task in earlier),
+        "bwt": fmean(task[-1] - task[0] for task in earlier),
     }
+
+
+def forward_transfer(transfers: Sequence[Sequence[float]], kind: int) -> float | None:
+    return fmean(task[kind] for task in transfers) if transfers else None
 
 
 def class_balanced(cells: Sequence[Sequence[int]]) -> float:

@@ -3,7 +3,7 @@
 from cba_lightning.errors import UserError, suggest
 
 STARTS = ("average", "batchnorm")  # which weights and statistics
-VIEWS = ("blocks", "root", "mirror")  # which features
+VIEWS = ("blocks", "root", "unit", "mirror")  # which features
 HEADS = ("nearest_mean", "discriminant")
 STAGES = (*STARTS, *VIEWS, *HEADS)
 
@@ -14,7 +14,7 @@ def canonical_readout(key: str, name: str) -> str:
         raise UserError(f"{key}: {stage} is not a readout. {suggest(stage, STAGES)}")
     if stages.issuperset(HEADS):
         raise UserError(f"{key}: {name} names two classifiers. Make them two readouts.")
-    if stages & {"blocks", "root"} and stages.isdisjoint(HEADS):
+    if stages & {"blocks", "root", "unit"} and stages.isdisjoint(HEADS):
         raise UserError(
             f"{key}: {name} gives features that the method's own head cannot read. "
             "Add +discriminant or +nearest_mean."

@@ -85,7 +85,7 @@ class Readouts:
 def renew_statistics(network: Classifier, images: ImageSet) -> None:
     """Set an eval-mode network's running statistics to their plain average over equal batches."""
     layers = [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
-    if not layers:
+    if not layers or not len(images):
         return
     for layer in layers:
         layer.reset_running_stats()

@@ -1,6 +1,5 @@
 """A finished run's classifier, to use outside this framework."""
 
-import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -11,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cba_lightning.datasets.decode import decode_files, square_pixels
+from cba_lightning.config.trust import Trust
+from cba_lightning.datasets.decode import to_squares
 from cba_lightning.datasets.depth import Depth
 from cba_lightning.export.predictor_file import load_predictor
-from cba_lightning.export.trust import Trust
 from cba_lightning.hardware import has_native_bf16
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.folding import fold_batchnorm
@@ -51,22 +50,16 @@ class TrainedClassifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
+    def features(self, images: Tensor) -> Tensor:
+        """What the head reads, (B, D)."""
+        return self.network.features(images)
+
     def preprocess(self, images: Iterable[str | PathLike[str] | Image.Image]) -> Tensor:
         """Files or Pillow images of any size and mode, prepared as the run's own images were."""
-
-        def pixels(image: str | PathLike[str] | Image.Image) -> np.ndarray:
-            if isinstance(image, Image.Image):
-                # A JPEG that is still on disk is read from there, at the reduced size of training.
-                unread = image.format == "JPEG" and getattr(image, "tile", None)
-                if not (unread and os.path.isfile(file := getattr(image, "filename", ""))):
-                    return square_pixels(image, self.image_size, self.depth, ours=False)
-                image = file
-            (decoded,) = decode_files([os.fspath(image)], self.image_size, self.depth, title=None)
-            if isinstance(decoded, Exception):
-                raise decoded
-            return decoded
-
-        batch = torch.from_numpy(np.stack([pixels(image) for image in images]))
+        squares = to_squares(list(images), self.image_size, self.depth)
+        for error in (one for one in squares if isinstance(one, Exception)):
+            raise error
+        batch = torch.from_numpy(np.stack(squares))  # type: ignore[arg-type]
         return batch.to(self.network.mean.device)
 
 

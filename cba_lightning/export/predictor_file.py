@@ -9,14 +9,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cba_lightning.config.components import Timm
+from cba_lightning.building import self_contained
 from cba_lightning.config.targets import build
+from cba_lightning.config.trust import Trust, check_trust
 from cba_lightning.errors import UserError
-from cba_lightning.export.trust import Trust, check_trust
 from cba_lightning.files import atomic_file
 from cba_lightning.models.backbones import Frozen, drop_caches, feature_size_of
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.models.timm_backbone import without_files
+from cba_lightning.models.experts import Experts, branches_for
 from cba_lightning.runs.migrations import check_format
 from cba_lightning.runs.result import Result
 from cba_lightning.stream.tasks import Task, split_classes, tasks_of_sizes
@@ -37,11 +37,12 @@ def save_predictor(
         "side": side,
         "input_size": predictor.input_size,
         "bits": result.config["data"]["bits"],
-        "backbone": _self_contained(result.config["backbone"]),
+        "backbone": self_contained(result.config["backbone"]),
         # Any other kind of head is rebuilt by the method that made it.
         "method": None if type(predictor.head) is nn.Linear else result.config["method"],
         "bf16": predictor.bf16,
         "view": predictor.view,
+        "experts": isinstance(predictor.backbone, Experts),
     }
     # Cloned, as safetensors refuses tensors that share memory.
     tensors = {
@@ -49,11 +50,6 @@ def save_predictor(
     }
     with atomic_file(path) as file:
         file.write(safetensors.torch.save(tensors, {"cba_lightning": json.dumps(description)}))
-
-
-def _self_contained(backbone: dict[str, Any]) -> dict[str, Any]:
-    """The file has the weights, so nothing else is read or downloaded."""
-    return without_files(backbone) if backbone["_target_"] == Timm._target_ else backbone
 
 
 def load_predictor(path: Path, trust: Trust) -> Loaded:
@@ -78,7 +74,7 @@ def _rebuilt(
 ) -> Loaded:
     classes, side, view = description["classes"], description["side"], description.get("view", ())
     # Checked as it will be built: a timm folder that an earlier file names adds to the settings.
-    options = _self_contained(description["backbone"])
+    options = self_contained(description["backbone"])
     check_trust(path, {"backbone": options, "method": description["method"]}, trust)
     input_size = description.get("input_size")
     size = input_size or side
@@ -87,14 +83,19 @@ def _rebuilt(
         backbone = Frozen(backbone) if options.get("frozen") else backbone
         feature_size = feature_size_of(backbone, (3, size, size))
         if description["method"] is None:
-            inputs = tensors["head.weight"].shape[1] if "blocks" in view else feature_size
+            is_wider = "blocks" in view or description.get("experts")
+            inputs = tensors["head.weight"].shape[1] if is_wider else feature_size
             head = nn.Linear(inputs, len(classes), bias="head.bias" in tensors)
         else:
             sizes = description["tasks"]  # Format 1 has their number.
             has_sizes = isinstance(sizes, list)
             tasks = tasks_of_sizes(sizes) if has_sizes else split_classes(len(classes), sizes)
             head = build("method", description["method"]).build_head(feature_size, tasks)
-    predictor = Classifier(backbone, head, [0.0] * 3, [1.0] * 3, description["bf16"], input_size)
+        predictor = Classifier(backbone, head, [0.0] * 3, [1.0] * 3, False, input_size)
+        if description.get("experts"):
+            branches = branches_for(predictor.stage_shapes((3, side, side)), feature_size)
+            predictor.backbone = Experts(backbone, branches)
+    predictor.bf16 = description["bf16"]
     try:
         predictor.load_state_dict(tensors)
     except RuntimeError as error:

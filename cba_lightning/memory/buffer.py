@@ -95,8 +95,8 @@ class Buffer(nn.Module):
         placed: Placement | None = None,
         /,
         **values: Tensor,
-    ) -> None:
-        """Store those items of a batch that the policy wants."""
+    ) -> np.ndarray:
+        """Store those items of a batch that the policy wants. Returns each one's slot, or -1."""
         held = self.held_labels()
         if placed is None or placed.offered != self.offered:
             stored = {name: field[:-1] for name, field in self.named_buffers(recurse=False)}
@@ -108,6 +108,7 @@ class Buffer(nn.Module):
         kept = placed.slots != REJECT
         held[placed.slots[kept]] = host_labels[kept]
         self.offered += len(kept)
+        return placed.slots
 
     def write(self, slots: np.ndarray, **values: Tensor) -> None:
         """Put each item into its slot, be that empty or filled. An item for -1 is left out."""
@@ -121,6 +122,9 @@ class Buffer(nn.Module):
             raise ValueError(f"{count} items do not fit into {self.size} slots.")
         self.write(np.arange(count), **values)
         self.filled = np.arange(count)
+
+    def vacate(self, slots: np.ndarray) -> None:
+        self.filled, self._held = np.setdiff1d(self.filled, slots), None
 
     def _placed(self, slots: np.ndarray, count: int, transfer: Transfer | None = None) -> Placement:
         slots = np.asarray(slots)

@@ -46,11 +46,7 @@ class Context:
 
     @cached_property
     def stage_shapes(self) -> list[torch.Size]:
-        """Of one image's output at each stage of the backbone. Empty if it has no stages."""
-        if not self.model.has_stages:
-            return []
-        _, stages = self.model.snapshot().features_and_stages(self.buffer.images[-1:])
-        return [maps.shape[1:] for maps in stages]
+        return self.model.stage_shapes(self.buffer.images.shape[1:])
 
 
 class Method(nn.Module, ABC):
@@ -75,6 +71,12 @@ class Method(nn.Module, ABC):
     @property
     def buffer(self) -> Buffer:
         return self.context.buffer
+
+    @property
+    def needs_boundaries(self) -> bool:
+        own = type(self)
+        has_hooks = (own.start_task, own.end_task) != (Method.start_task, Method.end_task)
+        return self.traits.boundaries or has_hooks or not self.traits.strictly_online
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Add a scalar to the curves, as `method/<name>`. It is averaged like the loss terms."""

@@ -129,14 +129,17 @@ class Step:
 
     index: the number of stream batches before this one.
     rng: for draws, and for any other random choice that the method makes.
+    joined: whether the protocol sends the stream and a draw through one pass.
+    host_labels: the labels, to be read without waiting for the device.
     """
 
     images: Tensor
     index: int
     rng: np.random.Generator
     draw_size: int
+    joined: bool
+    host_labels: np.ndarray
     _buffer: Buffer
-    _host_labels: np.ndarray
     _labels: Awaited
     _transfer: Transfer
     _augment: Augmentation
@@ -148,13 +151,15 @@ class Step:
     def labels(self) -> Tensor:
         return self._labels()
 
-    def stream(self) -> Batch:
+    def stream(self, augment: bool = True) -> Batch:
         """The stream batch, freshly augmented."""
 
         def unaugmented() -> Batch:
             return Batch(self.images, self.labels)
 
-        return self._augmented(unaugmented, len(self.images), self._stream_rng)
+        if augment:
+            return self._augmented(unaugmented, len(self.images), self._stream_rng)
+        return _Awaited.after(self._transfer, unaugmented)
 
     def draw(self, size: int | None = None, augment: bool = True) -> Batch | None:
         """Distinct random items of the buffer; None while it is empty."""
@@ -177,11 +182,22 @@ class Step:
     def augment(self, images: Tensor) -> Tensor:
         return self._augment(images, self.rng)
 
-    def offer(self, **fields: Tensor) -> None:
-        """Offer the stream batch to the buffer's policy, with a value for each further field."""
+    def view(self, batch: Batch) -> Batch:
+        """The same images, freshly augmented."""
+        return replace(batch, images=self.augment(batch.images), extras=dict(batch.extras))
+
+    def send(self, array: np.ndarray) -> Tensor:
+        """A choice of the method's own, on the device. This does not wait for it."""
+        return self._transfer.add(array)()
+
+    def offer(self, **fields: Tensor) -> np.ndarray:
+        """Offer the stream batch to the buffer's policy, with a value for each further field.
+
+        Returns the slot that each image took, or -1.
+        """
         self._transfer.send()  # Batches that are still awaited read the buffer as it is now.
         values = {"images": self.images, "labels": self.labels, **fields}
-        self._buffer.offer(self._host_labels, self._buffer_rng, self._foreseen, **values)
+        return self._buffer.offer(self.host_labels, self._buffer_rng, self._foreseen, **values)
 
     def _augmented(self, make: Callable[[], Batch], count: int, rng: np.random.Generator) -> Batch:
         augment = self._augment

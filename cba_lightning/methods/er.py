@@ -1,7 +1,7 @@
 """Experience Replay (Chaudhry et al., 2019)."""
 
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms, cross_entropies
-from cba_lightning.methods.batches import Step
+from cba_lightning.methods.batches import Batch, Step
 from cba_lightning.methods.traits import Traits
 
 
@@ -9,7 +9,14 @@ class ER(Method):
     traits = Traits(capture="once")
 
     def batches(self, step: Step) -> Batches:
-        return {"stream": step.stream(), "replay": step.draw()}
+        stream = step.stream()
+        replay = self._choose_replay(step, stream)
+        if step.joined:
+            return {"joined": stream.join(replay)}
+        return {"stream": stream, "replay": replay}
+
+    def _choose_replay(self, step: Step, stream: Batch) -> Batch | None:
+        return step.draw()
 
     def loss(self, outputs: Outputs) -> Terms:
         return cross_entropies(outputs)

@@ -10,7 +10,7 @@ from cba_lightning.methods.traits import Traits
 
 
 class ERACE(Method):
-    traits = Traits(capture="once")
+    traits = Traits(boundaries=True, capture="once")
 
     highest_label: Tensor
 

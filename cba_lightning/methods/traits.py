@@ -15,6 +15,7 @@ class Traits:
     head: the kind of head that its loss trains; "unused" if the loss reads only features.
     tasks: "disjoint" if no image may appear outside its class's task; "joint" to merge all tasks.
     offline: it needs the list of tasks in advance, or reads a task's data outside the stream.
+    boundaries: it acts on where a task ends, if only by reading the task's index.
     capture: its steps may be replayed as CUDA graphs; "each_task" if its loss reads the task.
     """
 
@@ -23,6 +24,7 @@ class Traits:
     tasks: Literal["any", "disjoint", "joint"] = "any"
     offline: bool = False
     capture: Capture | None = None
+    boundaries: bool = False
 
     @property
     def strictly_online(self) -> bool:

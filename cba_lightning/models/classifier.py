@@ -5,7 +5,6 @@ B: images; D: features; C: classes.
 
 import copy
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -17,6 +16,7 @@ from cba_lightning.errors import UserError
 from cba_lightning.models.batchnorm import counted, split
 from cba_lightning.models.channels_last import to_channels_last
 from cba_lightning.models.folding import fold_batchnorm
+from cba_lightning.models.stages import listening
 
 Encoding = tuple[Tensor, list[Tensor]]  # features (B, D), and any stages' outputs
 
@@ -44,8 +44,8 @@ class Classifier(nn.Module):
         super().__init__()
         self.backbone = to_channels_last(backbone)
         self.head = head
-        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
+        self.register_buffer("mean", 255.0 * torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", 255.0 * torch.tensor(std).view(-1, 1, 1))
         self.bf16, self.input_size = bf16, input_size
         self.view: tuple[str, ...] = ()
 
@@ -67,7 +67,9 @@ class Classifier(nn.Module):
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             features = (backbone.block_features if "blocks" in self.view else backbone)(inputs)
         features = features.to(self.mean.dtype)
-        return features.sign() * features.abs().sqrt() if "root" in self.view else features
+        if "root" in self.view:
+            features = features.sign() * features.abs().sqrt()
+        return F.normalize(features, dim=1) if "unit" in self.view else features
 
     @property
     def has_stages(self) -> bool:
@@ -80,17 +82,16 @@ class Classifier(nn.Module):
                 "The method asks for each stage's output, and this backbone has no stages. Use a "
                 "ResNet, or give the backbone `stage_names`, the names of some of its modules."
             )
-        backbone: Any = self.backbone
-        stages, found = [backbone.get_submodule(name) for name in backbone.stage_names], {}
+        with listening(self.backbone, self.mean.dtype) as stages:
+            features = self.features(images)
+        return features, [maps[: len(images)] for maps in stages]
 
-        def keep(stage: nn.Module, inputs: Any, maps: Tensor) -> None:
-            # A copy, as the next layer may work in place.
-            found[stage] = maps[: len(images)].to(self.mean.dtype, copy=True)
-
-        with ExitStack() as hooks:
-            for stage in stages:
-                hooks.enter_context(stage.register_forward_hook(keep))
-            return self.features(images), [found[stage] for stage in stages]
+    def stage_shapes(self, image_shape: Sequence[int]) -> list[torch.Size]:
+        """Of one image's output at each stage of the backbone. Empty if it has no stages."""
+        if not self.has_stages:
+            return []
+        _, stages = self.snapshot().features_and_stages(self.mean.new_zeros(1, *image_shape))
+        return [maps.shape[1:] for maps in stages]
 
     def encode_apart(
         self, batches: Sequence[Tensor], passes: Sequence[int], stages: bool = False
@@ -123,8 +124,14 @@ class Classifier(nn.Module):
 
     def with_head(self, head: nn.Module) -> Self:
         """A classifier that shares this one's backbone."""
+        return self._with(head=head)
+
+    def with_backbone(self, backbone: nn.Module) -> Self:
+        return self._with(backbone=backbone)
+
+    def _with(self, **modules: nn.Module) -> Self:
         other = copy.copy(self)
-        other._modules = {**self._modules, "head": head}
+        other._modules = {**self._modules, **modules}
         return other
 
     def with_view(self, view: Sequence[str]) -> Self:
@@ -136,6 +143,8 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def features_of(self, images: ImageSet) -> Tensor:
         """Eval-mode features (N, D) of any number of images. The network is left untouched."""
+        if not len(images):
+            raise UserError("There is no stored image to compute features from.")
         network = self.folded()
         return torch.cat([network.features(pixels) for pixels, _ in images.batches(100)])
 

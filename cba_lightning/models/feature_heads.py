@@ -22,6 +22,16 @@ def cosine_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linea
     return _linear(F.normalize(means, dim=1), torch.zeros_like(means[:, 0]), held)
 
 
+def unit_mean_head(features: Tensor, labels: Tensor, classes: int, parts: int = 1) -> nn.Linear:
+    """The same, with each image's features scaled to length 1 before the mean.
+
+    parts: the features are so many of length 1, side by side, whose cosines are averaged.
+    """
+    means, held = _class_means(F.normalize(features, dim=1), labels, classes)
+    directions = F.normalize(means.unflatten(1, (parts, -1)), dim=2).flatten(1)
+    return _linear(directions / parts, torch.zeros_like(means[:, 0]), held)
+
+
 def euclidean_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     """The nearest class mean: -|h - m|^2 / 2, without the |h|^2 that all classes share."""
     means, held = _class_means(features, labels, classes)
@@ -40,6 +50,11 @@ def discriminant_head(
     typical = float(variances.mean()) or 1.0
     # The hundredth keeps the matrix invertible where a feature never varies.
     variances += shrinkage * (variances + typical / 100 if per_feature else typical)
+    return gaussian_head(means, covariance, held)
+
+
+def gaussian_head(means: Tensor, covariance: Tensor, held: Tensor) -> nn.Linear:
+    """The likeliest of Gaussians with one covariance, among the classes that are `held`."""
     weight = torch.linalg.solve(covariance, means.T).T
     return _linear(weight, -(weight * means).sum(dim=1) / 2, held)
 

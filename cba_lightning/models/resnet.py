@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cba_lightning.models.batchnorm import SplitBatchNorm2d
 from cba_lightning.models.winograd import Conv3x3
@@ -38,6 +39,16 @@ class ResNet(nn.Module):
             maps = block(maps)
             pooled += [maps.mean(dim=(2, 3)), maps.amax(dim=(2, 3))]
         return torch.cat(pooled, dim=1)
+
+
+class PooledResNet(ResNet):
+    """Ends in a 4x4 average pool: the same features at 32 px, and four times as many at 64."""
+
+    capture = "once"
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.blocks(self.stem(images))
+        return F.avg_pool2d(maps, min(4, *maps.shape[2:])).flatten(1)
 
 
 class _Block(nn.Module):

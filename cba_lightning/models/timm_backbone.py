@@ -94,8 +94,6 @@ def _has_fixed_size(model: str) -> bool:
 
 
 def _timm() -> Any:
-    try:
-        import timm
-    except ImportError:
-        raise UserError("backbone=timm needs the extra: pip install '.[timm]'.") from None
+    import timm  # Here, as it takes a second, and most runs do without it.
+
     return timm

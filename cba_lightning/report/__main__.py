@@ -1,71 +1,106 @@
 """Print the table of the runs under the given folders, and write tables, figures and a page."""
 
 import argparse
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+
+import pandas as pd
 
 from cba_lightning.cli.console import refusals_exit, refuse_windows_line_ending
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.report import formats
 from cba_lightning.report.collect import collect
 from cba_lightning.report.estimates import find_baselines
-from cba_lightning.report.grouping import arrange, pool, select
-from cba_lightning.report.output import write_report
-from cba_lightning.report.tables import METRICS, build_tables
-from cba_lightning.report.versions import labelled, outdated
+from cba_lightning.report.grouping import Group, arrange, pool, where
+from cba_lightning.report.names import Names
+from cba_lightning.report.output import Report, write_report
+from cba_lightning.report.published import published
+from cba_lightning.report.tables import MEASURES, Comparison
+from cba_lightning.report.versions import NEWEST
 
 
 def main(argv: list[str] | None = None) -> None:
     refuse_windows_line_ending(sys.argv[1:] if argv is None else argv)
     arguments = _parser().parse_args(argv)
     with refusals_exit():
-        for metric in set(arguments.metrics).difference(METRICS):
-            raise UserError(f"--metrics: {metric} is not a metric. {suggest(metric, METRICS)}")
+        for metric in set(arguments.metrics).difference(MEASURES):
+            raise UserError(f"--metrics: {metric} is not a metric. {suggest(metric, MEASURES)}")
+        if not re.fullmatch(r"[\w:./-]+", arguments.label, re.ASCII):
+            raise UserError(f"--label {arguments.label} may have only letters, digits and _:./-")
         runs, problems = collect(arguments.runs)
         for problem in problems:
-            print(f"{problem.state}: {problem.folder}: {problem.detail}", file=sys.stderr)
-        if not runs:
+            print(problem, file=sys.stderr)
+        if runs.empty:
             raise UserError(f"There is no finished run in {', '.join(map(str, arguments.runs))}.")
-        old = outdated(runs)
-        hidden = sorted({runs[index].settings["method"] for index in old})
-        if arguments.all_versions:
-            runs = labelled(runs, old)
-        else:
-            runs = [run for index, run in enumerate(runs) if index not in old]
-        if not (runs := select(runs, arguments.where)):
+        hidden = runs[(runs["version"] != NEWEST) & (not arguments.all_versions)]
+        if (runs := where(runs.drop(hidden.index), arguments.where)).empty:
             raise UserError(f"No run has {' and '.join(arguments.where)}.")
-        groups = arrange(pool(runs), arguments.rows, arguments.columns)
-        tables = build_tables(groups, find_baselines(groups, arguments.baseline), arguments.metrics)
-        if old and not arguments.all_versions:
-            tables[0].notes.append(
-                f"Older versions of the code or of its files are left out: {len(old)} of the runs, "
-                f"of {', '.join(hidden)}. --all-versions shows them."
-            )
-        print(formats.to_text(formats.word(tables[0])), flush=True)
-        write_report(arguments.out, groups, tables, problems)
+        groups = arrange(pool(runs), arguments.rows, arguments.columns, arguments.order)
+        comparison = Comparison(
+            groups,
+            {} if arguments.no_gains else find_baselines(groups, arguments.baseline),
+            {} if arguments.no_published else {group: published(group) for group in groups},
+            [*dict.fromkeys(arguments.metrics)],
+        )
+        names, notes = _names(arguments.names, groups), _note_on_versions(hidden)
+        report = Report(comparison, names, problems, arguments.caption, arguments.label, notes)
+        _, summary = next(report.grids(Names(names.own)))
+        print(formats.to_text(summary), flush=True)
+        write_report(arguments.out, report)
         print(f"\nTables, figures and all of it on one page: {arguments.out / 'index.html'}")
 
 
+def _names(given: Sequence[str], groups: Sequence[Group]) -> Names:
+    known: set[str] = set()
+    for settings in (group.settings for group in groups):
+        known |= {settings[key] for key in ("method", "method.name", "data")}
+        known |= {*settings, *(key.removesuffix(".name") for key in settings)}
+    own = {}
+    for key, _, name in (pair.partition("=") for pair in given):
+        if not name.strip():
+            raise UserError(f"--names {key} is not of the form method=Name.")
+        if key not in known:
+            raise UserError(f"--names: these runs have no {key}. {suggest(key, sorted(known))}")
+        own[key] = name
+    for names in (Names(own), Names(own, papers=True)):
+        places = [(group.row(names), group.column(names)) for group in groups]
+        for row, _ in pd.Series(places)[pd.Series(places).duplicated()]:
+            raise UserError(f"Two rows would both be called {row}. Tell them apart with --names.")
+    return names
+
+
+def _note_on_versions(hidden: pd.DataFrame) -> list[str]:
+    note = (
+        f"Older versions of the code or of its files are left out: {len(hidden)} of the runs, of "
+        f"{', '.join(sorted({*hidden['method']}))}. --all-versions shows them."
+    )
+    return [] if hidden.empty else [note]
+
+
 def _parser() -> argparse.ArgumentParser:
-    def names(text: str) -> list[str]:
+    def listed(text: str) -> list[str]:
         return [name.strip() for name in text.split(",")]
 
     parser = argparse.ArgumentParser(prog="python -m cba_lightning.report", description=__doc__)
     add = parser.add_argument
     add("runs", type=Path, nargs="*", default=[Path("runs")], help="folders to search (runs)")
     add("--out", type=Path, default=Path("report"), help="the folder to write (report)")
-    add(
-        "--where",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SETTING=VALUES",
-        help="keep only such runs: --where data=cifar10 buffer=200,500",
-    )
-    add("--rows", type=names, help="settings that make the rows (method)")
-    add("--columns", type=names, help="settings that make the columns (data,stream.blur,buffer)")
+    for flag, metavar, text in (
+        ("--where", "SETTING=VALUES", "keep only such runs: --where data=cifar10 buffer=200,500"),
+        ("--names", "KEY=NAME", "for methods, datasets or settings: --names weighted=Ours"),
+    ):
+        add(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+    add("--rows", type=listed, help="settings that make the rows (method)")
+    add("--columns", type=listed, help="settings that make the columns (data, stream, buffer)")
+    add("--order", type=listed, default=[], help="the methods that come first")
     add("--baseline", help="the method that gains are over (each CBA form's own baseline)")
-    add("--metrics", type=names, default=["acc", "fm"], help=f"of {', '.join(METRICS)} (acc,fm)")
+    add("--metrics", type=listed, default=["acc", "fm"], help=f"of {', '.join(MEASURES)} (acc,fm)")
+    add("--caption", help="of the summary, as plain text")
+    add("--label", default="tab:results", help="of the summary in LaTeX (tab:results)")
+    add("--no-gains", action="store_true", help="leave out the rows of gains")
+    add("--no-published", action="store_true", help="leave out the papers' figures")
     add("--all-versions", action="store_true", help="show runs of code that was edited since, too")
     return parser
 

@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
 
+import pandas as pd
 from scipy.stats import t as student_t
 
 from cba_lightning.config.schema import SETTINGS
 from cba_lightning.errors import UserError, suggest
 from cba_lightning.report.grouping import Group
+from cba_lightning.report.names import Names
 from cba_lightning.runs.identity import changes
 
 # Whatever is asked for, two groups are compared only if they were scored on the same images.
@@ -30,15 +31,15 @@ class Estimate:
     interval: tuple[float, float] | None = None
 
 
-def estimate(values: Sequence[float]) -> Estimate | None:
-    if not values:
+def estimate(values: pd.Series) -> Estimate | None:
+    if values.empty:
         return None
-    return Estimate(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+    return Estimate(values.mean(), values.std() if len(values) > 1 else None, len(values))
 
 
-def paired_gain(ours: dict[int, float], baseline: dict[int, float]) -> Estimate | None:
+def paired_gain(ours: pd.Series, baseline: pd.Series) -> Estimate | None:
     """The mean difference over the seeds that both have, with Student's 95% interval."""
-    gain = estimate([ours[seed] - baseline[seed] for seed in ours if seed in baseline])
+    gain = estimate((ours - baseline).dropna())
     if gain is None or gain.deviation is None:
         return gain
     half = float(student_t.ppf(0.975, gain.seeds - 1)) * gain.deviation / math.sqrt(gain.seeds)
@@ -74,10 +75,11 @@ def find_baselines(groups: Sequence[Group], baseline: str | None) -> dict[Group,
             if wanted != settings["method"]
             and other.settings["buffer"] in (settings["buffer"], "0")
             # A version is compared with itself without CBA, never with another.
-            if baseline or other.settings.get("version") == settings.get("version")
+            if baseline or other.settings["version"] == settings["version"]
         ]
         alike = [other for other in others if same_protocol(group, other)]
-        asked_for = [other for other in others if baseline and other.column == group.column]
+        column = group.column(Names())
+        asked_for = [other for other in others if baseline and other.column(Names()) == column]
         distances = {
             other: sum(other.settings.get(key, value) != value for key, value in settings.items())
             for other in alike or asked_for

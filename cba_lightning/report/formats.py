@@ -1,16 +1,17 @@
 """Tables as text, Markdown, LaTeX and CSV. In each, a user's own names stay plain text."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from cba_lightning.cli.spreadsheet import as_text
-from cba_lightning.report.collect import Run
-from cba_lightning.report.tables import Cell, Measure, Table
+from cba_lightning.report.grouping import Group
+from cba_lightning.report.names import Names
+from cba_lightning.report.tables import Measure, Table
 
 
 @dataclass(frozen=True)
@@ -42,37 +43,77 @@ class Grid:
 
 
 def word(table: Table) -> Grid:
-    settings = list(dict.fromkeys(setting for setting, _ in table.columns))
-    columns = sorted(table.columns, key=lambda column: settings.index(column[0]))
-    best, rows = table.best_values(), table.ordered_rows()
-    body = []
-    for row in rows:
-        gain = row.baseline is not None
-        cells = [Text(f"Gain over {row.baseline}" if gain else row.label)]
-        for column in columns:
-            cell = table.rows[row].get(column)
-            bold = cell is not None and not gain and cell.value.mean == best.get(column)
-            cells.append(_word_cell(cell, column[1], gain, bold) if cell else Text("-"))
-        body.append(cells)
-    title, spans = table.title, [(s, sum(s == other for other, _ in columns)) for s in settings]
-    if len(settings) == 1:
-        title, spans = f"{title}: {settings[0]}" if settings[0] else title, []
-    header = ["", *(measure.title for _, measure in columns)]
-    return Grid(title, spans, header, body, [row.baseline is not None for row in rows], table.notes)
+    asked = table.cells
+    cells = asked.dropna(subset="mean")
+    spread = cells[[table.measures[title].spread for title in cells["measure"]]]
+    seeds = int(spread["seeds"].iloc[0]) if spread["seeds"].nunique() == 1 else None
+    texts = {}
+    for (column, title), members in cells.groupby(["column", "measure"], sort=False):
+        measure, means = table.measures[title], members["mean"][members["gain_over"] == ""]
+        best = measure.best(means) if measure.best and len(means) > 1 else None
+        for cell in members.itertuples():
+            texts[cell.row, cell.gain_over, column, title] = _word_cell(cell, measure, best, seeds)
+
+    # Each row of gains comes directly under its own row, and a column's measures stay together.
+    rows, columns = (
+        _in_blocks(asked, *keys) for keys in (("row", "gain_over"), ("column", "measure"))
+    )
+    body = [
+        [Text(f"Gain over {over}" if over else row)]
+        + [texts.get((row, over, *column), Text("-")) for column in columns]
+        for row, over in rows
+    ]
+    title, headings = table.title, [heading for heading, _ in columns]
+    spans = [(heading, headings.count(heading)) for heading in dict.fromkeys(headings)]
+    if len(spans) == 1:
+        title, spans = f"{title}: {headings[0]}" if headings[0] else title, []
+    header, is_gain = ["", *(name for _, name in columns)], [bool(over) for _, over in rows]
+    return Grid(title, spans, header, body, is_gain, [*_legend(cells, seeds), *table.notes])
 
 
-def _word_cell(cell: Cell, measure: Measure, gain: bool, bold: bool) -> Text:
-    value, digits = cell.value, measure.decimals
-    rest = ""
-    if value.interval:
-        rest += " [{:+.2f}, {:+.2f}]".format(*value.interval)
-    elif measure.spread and value.deviation is not None:
-        rest += f" ± {value.deviation:.{digits}f}"
-    if measure.spread:
-        rest += f" (n={value.seeds})"
-    if cell.published is not None:
-        rest += f" paper {cell.published:,.{digits}f}"
-    return Text(f"{value.mean:{'+' if gain else ''},.{digits}f}", rest, bold)
+def settings_grid(groups: Sequence[Group], keys: Sequence[str], names: Names) -> Grid:
+    rows = [
+        [group.row(names), group.column(names), *(group.settings.get(key, "-") for key in keys)]
+        for group in groups
+    ]
+    header, body = ["", "", *map(names.of_setting, keys)], [[*map(Text, row)] for row in rows]
+    return Grid("Settings that differ between the runs", [], header, body, [False] * len(rows), [])
+
+
+def _in_blocks(cells: pd.DataFrame, outer: str, inner: str) -> list[tuple[str, str]]:
+    blocks = cells.groupby(outer, sort=False)[inner].unique()
+    return [(heading, name) for heading, names in blocks.items() for name in names]
+
+
+def _word_cell(cell: Any, measure: Measure, best: float | None, seeds: int | None) -> Text:
+    digits, rest = measure.decimals, ""
+    if pd.notna(cell.low):
+        rest += f" [{cell.low:+.2f}, {cell.high:+.2f}]"
+    elif measure.spread and pd.notna(cell.deviation):
+        rest += f" ± {cell.deviation:.{digits}f}"
+    if measure.spread and seeds is None:
+        rest += f" (n={cell.seeds:.0f})"
+    if pd.notna(cell.published):
+        rest += f" paper {cell.published:,.{digits}f}{'†' * cell.second_hand}"
+    is_small = measure.unit > 1 and cell.mean < 1
+    value = (
+        f"{cell.mean:.2g}" if is_small else f"{cell.mean:{'+' * bool(cell.gain_over)},.{digits}f}"
+    )
+    return Text(value, rest, bold=not cell.gain_over and cell.mean == best)
+
+
+def _legend(cells: pd.DataFrame, seeds: int | None) -> Iterator[str]:
+    yield "One seed." if seeds == 1 else f"Mean ± standard deviation over {seeds or 'n'} seeds."
+    gains = cells[cells["gain_over"] != ""]
+    if len(gains):
+        interval = ", with a 95% interval" * bool(gains["low"].notna().any())
+        forgetting = " A negative gain in FM means less forgetting." * ("FM" in {*gains["measure"]})
+        yield f"Gains are differences paired by seed{interval}.{forgetting}"
+    for (source, second_hand), own in cells[cells["source"] != ""].groupby(
+        ["source", "second_hand"]
+    ):
+        warning = " † Second-hand: check it before you print it." * bool(second_hand)
+        yield f"The paper's figures for {', '.join(own['row'].unique())}: {source}.{warning}"
 
 
 def to_text(grid: Grid) -> str:
@@ -117,6 +158,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "†": r"\dag{}",
 }
 
 
@@ -132,7 +174,7 @@ def escape_latex(text: str) -> str:
     return "".join(map(escape, unicodedata.normalize("NFC", text)))
 
 
-def to_latex(grid: Grid) -> str:
+def to_latex(grid: Grid, label: str) -> str:
     """A table that needs booktabs and graphicx, and shrinks if it is wider than the text."""
 
     def cell(text: Text) -> str:
@@ -140,6 +182,7 @@ def to_latex(grid: Grid) -> str:
             re.sub(r"(?<![\w.])-(?=\d)", "$-$", escape_latex(part))
             for part in (text.value, text.rest)
         )
+        value = "--" if text.value == "-" else value
         return (rf"\textbf{{{value}}}" if text.bold else value) + (
             rest and rf"{{\scriptsize{rest}}}"
         )
@@ -158,13 +201,16 @@ def to_latex(grid: Grid) -> str:
         [
             r"\begin{table}[htbp]",
             r"\centering",
-            rf"\caption{{{escape_latex(' '.join([grid.title + '.', *grid.notes]))}}}",
+            rf"\caption{{{escape_latex(grid.title.removesuffix('.'))}.}}",
+            rf"\label{{{label}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}",
             r"\toprule",
             *lines,
             r"\bottomrule",
             r"\end{tabular}}",
+            r"\par\smallskip",
+            rf"\parbox{{\linewidth}}{{\footnotesize {escape_latex(' '.join(grid.notes))}}}",
             r"\end{table}",
             "",
         ]
@@ -178,47 +224,6 @@ def latex_document(names: Iterable[str]) -> str:
     return "\n".join([*lines, r"\begin{document}", *inputs, r"\end{document}", ""])
 
 
-def to_csv(table: Table) -> str:
-    """One line for each cell, with its numbers unrounded."""
-    header = [
-        "row",
-        "gain_over",
-        "column",
-        "measure",
-        "mean",
-        "deviation",
-        "seeds",
-        "low",
-        "high",
-        "published",
-    ]
-    lines = [
-        [
-            *(row.label, row.baseline, setting, measure.title),
-            *(cell.value.mean, cell.value.deviation, cell.value.seeds),
-            *(cell.value.interval or (None, None)),
-            cell.published,
-        ]
-        for row in table.ordered_rows()
-        for (setting, measure), cell in table.rows[row].items()
-    ]
-    return _csv([header, *lines])
-
-
-def runs_csv(runs: Sequence[Run]) -> str:
-    figures = list(dict.fromkeys(name for run in runs for name in run.figures))
-    keys = sorted({key for run in runs for key in run.settings} - {"method", "data"})
-    keys = ["method", "data", *keys]
-    lines = [
-        [str(run.folder), run.seed, *map(run.figures.get, figures), *map(run.settings.get, keys)]
-        for run in runs
-    ]
-    return _csv([["folder", "seed", *figures, *keys], *lines])
-
-
-def _csv(lines: Iterable[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [as_text(cell) if isinstance(cell, str) else cell for cell in line] for line in lines
-    )
-    return text.getvalue()
+def to_csv(frame: pd.DataFrame) -> str:
+    safe = frame.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell)
+    return safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n")

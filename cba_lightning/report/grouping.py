@@ -2,212 +2,176 @@
 
 import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from cba_lightning.config.schema import PARTS
+import pandas as pd
+
 from cba_lightning.datasets.names import natural_key
 from cba_lightning.errors import UserError, suggest
-from cba_lightning.report.collect import Run, Settings, as_setting
-from cba_lightning.runs.identity import ADDED
+from cba_lightning.report.collect import settings_as_text
+from cba_lightning.report.names import METHODS, Names
+from cba_lightning.runs.identity import changes
 
-DEFAULT_ROWS = ("method",)
 # Settings of the stream that make columns, each with the value that goes without saying.
 PLAIN_STREAM = {
+    "protocol": "cba",
     "stream.name": "classes",
     "stream.blur": "0",
     "stream.imbalance": "1",
     "data.validation": "0",
 }
 DEFAULT_COLUMNS = ("data", *PLAIN_STREAM, "buffer")
-# The label of the method already says these.
-_IN_LABEL = {"method.name", "cba.enabled"}
-# As in the paper's tables. Any other method follows them, by name.
-_BASELINES = ["er", "der", "rar", "clser"]
+_ORDER = "stream.class_order"
 
 
 @dataclass(eq=False)
 class Group:
-    settings: Settings
-    runs: list[Run]
-    row: str = ""
-    column: str = ""
-    variant: str = ""  # What sets it apart beyond the rows' and columns' own settings.
-    unsaid: Settings = field(default_factory=dict)  # The same, where it has the usual value.
+    """`runs` are indexed by seed. The last three are the settings that its labels show.
 
-    @property
-    def name(self) -> str:
-        return self.settings["method"] + self.variant
+    variant: those that tell it from other groups of its row, in any column.
+    """
 
-    def values(self, figure: str) -> dict[int, float]:
+    settings: dict[str, str]
+    runs: pd.DataFrame
+    rows: Sequence[str] = ("method",)
+    columns: Sequence[str] = ()
+    variant: Sequence[str] = ()
+
+    def row(self, names: Names, keys: Sequence[str] = (), without: str = "") -> str:
+        variant = names.describe(self.settings, [key for key in self.variant if key != without])
+        return names.describe(self.settings, keys or self.rows) + (variant and f" ({variant})")
+
+    def name(self, names: Names) -> str:
+        return self.row(names, ["method"])
+
+    def column(self, names: Names, without: str = "") -> str:
+        keys = (key for key in self.columns if PLAIN_STREAM.get(key) != self.settings.get(key))
+        return names.describe(self.settings, [key for key in keys if key != without])
+
+    def values(self, figure: str) -> pd.Series:
         """By seed, where the figure is defined."""
-        pairs = ((run.seed, run.figures.get(figure)) for run in self.runs)
-        return {seed: value for seed, value in pairs if value is not None}
+        return self.runs[figure].dropna() if figure in self.runs else pd.Series(dtype=float)
 
-    def readout(self, name: str, figure: str = "acc") -> dict[int, float]:
-        """A readout's figure by seed, where it is defined."""
-        pairs = ((run.seed, run.readouts[name][figure]) for run in self.runs)
-        return {seed: value for seed, value in pairs if value is not None}
-
-    def final_by_task(self) -> list[tuple[float, ...]]:
-        """For each task, every run's final accuracy on it."""
-        return list(zip(*(run.matrix[-1] for run in self.runs), strict=True))
+    def final_by_task(self) -> pd.DataFrame:
+        """A row for each seed, and a column for each task."""
+        return pd.DataFrame([matrix[-1] for matrix in self.runs["accuracy_matrix"]])
 
 
 def list_devices(groups: Iterable[Group]) -> str:
-    return "; ".join(sorted({run.device for group in groups for run in group.runs}))
+    runs = (group.runs for group in groups)
+    return "; ".join(sorted({*(name for r in runs for name in r.device + ", " + r.precision_used)}))
 
 
-def select(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
+def where(runs: pd.DataFrame, conditions: Sequence[str]) -> pd.DataFrame:
     """The runs that meet every `setting=value,value`."""
-    known = {"seed"}.union(*(run.settings for run in runs))
     for condition in conditions:
         key, equals, wanted = condition.partition("=")
         if not equals:
             raise UserError(f"--where {condition} is not of the form setting=value,value.")
-        key = _resolve("--where", key, known)
-        values = {wanted, *wanted.split(",")}
-        numbers = set(map(_number, values)) - {None}
-        runs = [
-            run
-            for run in runs
-            if (value := str(run.seed) if key == "seed" else run.settings.get(key, "")) in values
-            or _number(value) in numbers
-        ]
+        texts = settings_as_text(runs).assign(seed=runs["seed"].map(str))
+        found, values = texts[_resolve("--where", key, texts)], {wanted, *wanted.split(",")}
+        numbers = set(map(as_number, values)) - {None}
+        runs = runs[found.isin(values) | found.map(as_number).isin(numbers)]
     return runs
 
 
-def pool(runs: Iterable[Run]) -> list[Group]:
-    def merge(groups: Iterable[Group]) -> list[Group]:
-        merged: dict[frozenset[tuple[str, str]], Group] = {}
-        for group in groups:
-            key = frozenset(group.settings.items())
-            merged.setdefault(key, Group(group.settings, [])).runs += group.runs
-        return list(merged.values())
-
-    groups = merge(Group(run.settings, [run]) for run in runs)
+def pool(runs: pd.DataFrame) -> list[Group]:
+    texts = settings_as_text(runs)
+    if texts.empty:
+        return []
     # `stream.class_order=3 seed=3` is the order that `stream.class_order=seed` gives.
-    following = defaultdict(list)
-    for group in groups:
-        if all(group.settings["stream.class_order"] in ("seed", str(r.seed)) for r in group.runs):
-            following[frozenset((group.settings | {"stream.class_order": "seed"}).items())].append(
-                group
-            )
-    for settings, members in following.items():
-        for group in members if len(members) > 1 else ():  # One alone keeps the label it was given.
-            group.settings = dict(settings)
-    groups = merge(groups)
-    for group in groups:
-        group.runs = sorted({run.seed: run for run in group.runs}.values(), key=lambda r: r.seed)
-    return groups
+    follows = (texts[_ORDER] == "seed") | (texts[_ORDER] == runs["seed"].map(str))
+    follows = follows.groupby(_numbered(texts)).transform("all")
+    spellings = texts[_ORDER].where(follows).groupby(_numbered(texts.drop(columns=_ORDER)))
+    texts.loc[follows & (spellings.transform("nunique") > 1), _ORDER] = "seed"
+    return [
+        Group(
+            {key: value for key, value in texts.loc[own.index[0]].items() if value},
+            own.drop_duplicates("seed").set_index("seed").sort_index(),
+        )
+        for _, own in runs.groupby(_numbered(texts))
+    ]
 
 
 def arrange(
-    groups: list[Group], rows: Sequence[str] | None, columns: Sequence[str] | None
+    groups: list[Group],
+    rows: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    order: Sequence[str] = (),
 ) -> list[Group]:
-    """Label and sort the groups. What else differs within a column is added to the row's label."""
-    known = set().union(*(group.settings for group in groups))
-    rows = rows and [_resolve("--rows", key, known) for key in rows]
-    columns = columns and [_resolve("--columns", key, known) for key in columns]
-    rows = rows or [key for key in DEFAULT_ROWS if key not in (columns or ())] or ["buffer"]
+    """Label and sort the groups. The methods in `order` come first."""
+    settings = settings_of(groups)
+    rows = rows and [_resolve("--rows", key, settings) for key in rows]
+    columns = columns and [_resolve("--columns", key, settings) for key in columns]
+    rows = rows or (["buffer"] if "method" in (columns or ()) else ["method"])
     columns = columns or [key for key in DEFAULT_COLUMNS if key not in rows]
     if "method" not in [*rows, *columns]:
         rows = ["method", *rows]
+    for name in set(order).difference(settings["method"]):
+        raise UserError(f"--order: {name} has no runs here. {suggest(name, settings['method'])}")
 
-    by_column = defaultdict(list)
-    for group in groups:
-        group.column = describe(group.settings, columns, hide_plain=True)
-        by_column[group.column].append(group)
-    extra = sorted(set().union(*map(differing, by_column.values())) - {*rows, *columns})
-    usual = _usual_values(groups, extra)
-    for group in groups:
-        keys = [key for key in extra if _applies(key, group, groups)]
-        group.unsaid = {
-            key: usual[key] for key in keys if (key, group.settings.get(key)) in usual.items()
-        }
-        variant = describe(group.settings, [key for key in keys if key not in group.unsaid])
-        group.variant = f" ({variant})" if variant else ""
-        group.row = describe(group.settings, rows) + group.variant
+    for _, row in settings.groupby(list(rows)):
+        variant = varying(row, within=columns)
+        # How else a run was scored is said only where nothing more tells it apart.
+        fewer = [key for key in variant if changes(key) != "scoring" or key == "eval.predict"]
+        variant = variant if row.duplicated([*columns, *fewer]).any() else fewer
+        for index in row.index:
+            groups[index].rows, groups[index].columns, groups[index].variant = (
+                rows,
+                columns,
+                variant,
+            )
 
-    def order(group: Group) -> list[Any]:
-        return [_sort_key(key, group.settings.get(key, "")) for key in [*columns, *rows, *extra]]
+    def place(group: Group) -> list[Any]:
+        keys = [*columns, *rows, *group.variant]
+        return [_sort_key(key, group.settings.get(key, ""), order) for key in keys]
 
-    return sorted(groups, key=order)
-
-
-def differing(groups: Sequence[Group]) -> set[str]:
-    """The settings with several values. A method's own are compared within that method."""
-    values = defaultdict(set)
-    for group in groups:
-        for key, value in group.settings.items():
-            scope = group.settings["method.name"] if key.startswith("method.") else None
-            values[key, scope].add(value)
-    keys = {key for (key, _), seen in values.items() if len(seen) > 1}
-    # A setting that only some runs of one kind have, such as an argument given with a `+`.
-    kinds = defaultdict(list)
-    for group in groups:
-        for part in PARTS:
-            own = {key for key in group.settings if key.startswith(part + ".")}
-            kinds[part, *map(group.settings.get, (f"{part}.name", f"{part}._target_"))].append(own)
-    for owned in kinds.values():
-        keys |= set.union(*owned) - set.intersection(*owned)
-    return {key for key in keys - _IN_LABEL if not _follows_from_name(key, groups)} - {"method"}
+    return sorted(groups, key=place)
 
 
-def describe(settings: Settings, keys: Iterable[str], hide_plain: bool = False) -> str:
-    parts = []
-    for key in keys:
-        value = settings.get(key)
-        if value is None or (hide_plain and PLAIN_STREAM.get(key) == value):
-            continue
-        parts.append(value if key in ("method", "data") else f"{key.removesuffix('.name')}={value}")
-    return ", ".join(parts)
+def settings_of(groups: Sequence[Group]) -> pd.DataFrame:
+    return pd.DataFrame([group.settings for group in groups], dtype=object).fillna("")
 
 
-def _usual_values(groups: Sequence[Group], keys: Sequence[str]) -> Settings:
-    """Values that a note says once, and no label does: the paper's own, or those of most groups."""
-    counts = Counter(item for group in groups for item in group.settings.items())
-    usual = {key: value for (key, value), n in counts.items() if 3 * n > 2 * len(groups)}
-    usual |= {key: as_setting(value) for key, value in ADDED.items()} | {"version": "newest"}
-    return {key: value for key, value in usual.items() if key in keys}
+def varying(settings: pd.DataFrame, within: Sequence[str] = ()) -> list[str]:
+    """The settings with several values among rows that agree in `within`.
+
+    A part's arguments are compared only where its name is the same.
+    """
+    found = []
+    for key in settings.columns[settings.nunique() > 1].difference([*within]):
+        part = key.partition(".")[0]
+        name = f"{part}.name" if f"{part}.name" in settings else part
+        scope = {*within, name}.intersection(settings) - {key}
+        if not scope or settings.groupby(list(scope))[key].nunique().max() > 1:
+            found.append(key)
+    return found
 
 
-def _follows_from_name(key: str, groups: Sequence[Group]) -> bool:
-    part, _, leaf = key.partition(".")
-    name = "data" if part == "data" else f"{part}.name"
-    if leaf not in ("_target_", "depth", "model", "fingerprint"):
-        return False
-    pairs = {(group.settings.get(name), group.settings.get(key)) for group in groups}
-    return len(pairs) == len(dict(pairs))
+def as_number(text: str) -> float | None:
+    match = re.fullmatch(r"(-?\d*\.?\d+(?:e[-+]?\d+)?)([kK]?)", text)
+    return float(f"{float(match[1]) * (1000 if match[2] else 1):.12g}") if match else None
 
 
-def _applies(key: str, group: Group, groups: Sequence[Group]) -> bool:
-    """A method's setting labels only the methods in which it varies."""
-    if not key.startswith("method."):
-        return True
-    kin = (g for g in groups if g.settings["method.name"] == group.settings["method.name"])
-    return any(other.settings.get(key) != group.settings.get(key) for other in kin)
+def _numbered(texts: pd.DataFrame) -> pd.Series:
+    """The same number for equal rows."""
+    return texts.groupby(list(texts), sort=False).ngroup()
 
 
-def _resolve(flag: str, key: str, known: set[str]) -> str:
+def _resolve(flag: str, key: str, settings: pd.DataFrame) -> str:
     for name in (key, f"{key}.name", key.removesuffix(".name")):
-        if name in known:
+        if name in settings:
             return name
-    raise UserError(f"{flag}: these runs have no setting {key}. {suggest(key, sorted(known))}")
+    raise UserError(f"{flag}: these runs have no setting {key}. {suggest(key, sorted(settings))}")
 
 
-def _number(text: str) -> float | None:
-    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)([kK]?)", text)
-    return round(float(match[1]) * (1000 if match[2] else 1), 12) if match else None
-
-
-def _sort_key(key: str, value: str) -> tuple[float, list[Any]]:
+def _sort_key(key: str, value: str, order: Sequence[str]) -> tuple[float, list[Any]]:
     if key == "method":
-        base = value.removesuffix("_cba")
-        rank = _BASELINES.index(base) if base in _BASELINES else len(_BASELINES)
-        return rank, natural_key(value)
+        ranked, base = [*order, *METHODS], value.removesuffix("_cba")
+        name = value if value in order else base
+        return ranked.index(name) if name in ranked else len(ranked), natural_key(value)
     if (key, value) == ("buffer", "0"):
         return math.inf, []  # The bounds come after the methods that they bound.
-    return _number(value) or 0, natural_key(value)
+    return as_number(value) or 0, natural_key(value)

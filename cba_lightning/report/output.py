@@ -5,30 +5,56 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from multiprocessing import get_context
 from pathlib import Path
 
 import jinja2
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 
 from cba_lightning.errors import UserError, first_few
 from cba_lightning.files import REPORT_MANIFEST
 from cba_lightning.report import formats
-from cba_lightning.report.collect import Problem
-from cba_lightning.report.figures import STYLE, plots
-from cba_lightning.report.grouping import Group
-from cba_lightning.report.tables import Table
+from cba_lightning.report.collect import Problem, figure_columns
+from cba_lightning.report.drawing import STYLE
+from cba_lightning.report.figures import plots
+from cba_lightning.report.grouping import settings_of
+from cba_lightning.report.names import Names
+from cba_lightning.report.notes import summary_notes, unlabelled
+from cba_lightning.report.tables import Comparison, build_tables
 
 _SCREEN_PIXELS_PER_INCH = 135
 
 
-def write_report(
-    folder: Path, groups: Sequence[Group], tables: Sequence[Table], problems: Sequence[Problem]
-) -> None:
+@dataclass(frozen=True)
+class Report:
+    """`caption`, `label` and `notes` are the summary's."""
+
+    comparison: Comparison
+    names: Names
+    problems: Sequence[Problem]
+    caption: str | None
+    label: str
+    notes: Sequence[str]
+
+    def grids(self, names: Names) -> Iterator[tuple[str, formats.Grid]]:
+        """By the names of their files, the summary first."""
+        tables = build_tables(self.comparison, names)
+        summary = next(tables)
+        summary.notes += [*summary_notes(self.comparison, names), *self.notes]
+        grid = formats.word(summary)
+        yield summary.name, replace(grid, title=self.caption or grid.title)
+        if keys := unlabelled(self.comparison.groups):
+            yield "settings", formats.settings_grid(self.comparison.groups, keys, names)
+        yield from ((table.name, formats.word(table)) for table in tables)
+
+
+def write_report(folder: Path, report: Report) -> None:
     try:
-        manifest, contents = folder / REPORT_MANIFEST, dict(_contents(groups, tables, problems))
+        manifest, contents = folder / REPORT_MANIFEST, dict(_contents(report))
         earlier = set(manifest.read_text().splitlines()) if manifest.exists() else set()
         others = [
             name for name in contents if name not in earlier and os.path.lexists(folder / name)
@@ -54,23 +80,26 @@ def write_report(
         raise UserError(f"--out {folder} cannot be written: {error}") from error
 
 
-def _contents(
-    groups: Sequence[Group], tables: Sequence[Table], problems: Sequence[Problem]
-) -> Iterator[tuple[str, str | bytes]]:
-    runs = [run for group in groups for run in group.runs]
-    yield "runs.csv", formats.runs_csv(runs)
-    grids = [formats.word(table) for table in tables]
-    for table, grid in zip(tables, grids, strict=True):
-        yield f"tables/{table.name}.md", formats.to_markdown(grid)
-        yield f"tables/{table.name}.csv", formats.to_csv(table)
-        yield f"tables/{table.name}.tex", formats.to_latex(grid)
-    yield "tables/all.tex", formats.latex_document(table.name for table in tables)
+def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
+    groups = report.comparison.groups
+    runs = pd.concat([group.runs for group in groups]).reset_index()
+    settings = settings_of([group for group in groups for _ in group.runs.index])
+    yield "runs.csv", formats.to_csv(runs[["folder", "seed", *figure_columns(runs)]].join(settings))
+    for table in build_tables(report.comparison, Names()):  # For programs, so as it is typed.
+        cells = table.cells.dropna(subset="mean").astype({"seeds": int})
+        yield f"tables/{table.name}.csv", formats.to_csv(cells)
+    grids = dict(report.grids(report.names))
+    for name, grid in grids.items():
+        label = report.label if name == "summary" else f"{report.label}-{name}"
+        yield f"tables/{name}.md", formats.to_markdown(grid)
+        yield f"tables/{name}.tex", formats.to_latex(grid, label)
+    yield "tables/all.tex", formats.latex_document(grids)
 
     figures = []
     # Drawing takes most of a report's time, so each figure is drawn while the next is laid out.
     workers = min(4, os.cpu_count() or 1)
     with matplotlib.rc_context(STYLE), ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        drawings = [(plot, pool.submit(_draw, plot.figure)) for plot in plots(groups)]
+        drawings = [(plot, pool.submit(_draw, plot.figure)) for plot in plots(groups, report.names)]
     for plot, drawing in drawings:
         pdf, png = drawing.result()
         yield f"figures/{plot.name}.pdf", pdf
@@ -80,12 +109,21 @@ def _contents(
 
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True)
-    yield "index.html", page.render(runs=len(runs), grids=grids, figures=figures, problems=problems)
+    yield (
+        "index.html",
+        page.render(
+            runs=len(runs), grids=[*grids.values()], figures=figures, problems=report.problems
+        ),
+    )
 
 
 def _draw(figure: Figure) -> tuple[bytes, bytes]:
     pdf, png = io.BytesIO(), io.BytesIO()
     with matplotlib.rc_context(STYLE):
+        # Laid out once. Left on, the engine would do it again, with a further draw, for each file.
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+        figure.set_layout_engine(None)
         figure.savefig(pdf, format="pdf")
         figure.savefig(png, format="png")
     return pdf.getvalue(), png.getvalue()

@@ -1,22 +1,55 @@
-"""The paper's figures, and whether a group of runs may stand beside them.
+"""The papers' figures, and whether a group of runs may stand beside them.
 
 published.csv holds Tables 6 to 10 and 12 of the supplement to Wang et al., "CBA: Improving Online
-Continual Learning via Continual Bias Adaptor" (ICCV 2023, arXiv 2308.06925).
+Continual Learning via Continual Bias Adaptor" (ICCV 2023, arXiv 2308.06925). published_rivals.csv
+holds final accuracies from the other `SOURCES`.
 """
 
 import csv
 import re
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from cba_lightning.config.components import SGD, ResNet
-from cba_lightning.report.collect import as_setting
+from cba_lightning.config.checks import check_quickly
+from cba_lightning.config.composition import composed
+from cba_lightning.report.collect import as_setting, settings_in
 from cba_lightning.report.grouping import Group
-from cba_lightning.runs.identity import ADDED, changes
+from cba_lightning.runs.identity import changes
 
-_KEYS = {  # The settings that pick a cell, and their columns.
+
+@dataclass(frozen=True)
+class Source:
+    """`overrides` are its departures from its protocol."""
+
+    citation: str
+    second_hand: bool = False
+    overrides: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Published:
+    """By column of the frame, and by "task 1" and so on."""
+
+    figures: dict[str, float] = field(default_factory=dict)
+    source: Source | None = None
+
+
+SOURCES = {
+    "cba": Source("CBA, arXiv 2308.06925, supplement"),
+    "scr": Source("SCR, arXiv 2103.13885v3, Table 1", True),
+    "survey": Source(
+        "Mai et al., arXiv 2101.10423v4, Tables 7 and 9",
+        True,
+        ("stream.tasks=20", "stream.class_order=seed"),
+    ),
+    "mkd": Source("MKD, arXiv 2309.02870v2, Table 3", True),
+    "mose": Source("the README of AnAppleCore/MOSE at 0515c45, logged with a random flip too"),
+    "ocm": Source("OCM, PMLR 162, Table 1", True),
+    "onpro": Source("OnPro, arXiv 2308.00301v1, Table 1", True),
+}
+_KEYS = {  # The settings that pick a cell of the CBA paper, and their columns.
     "data": "data",
     "stream.blur": "blur_percent",
     "buffer": "buffer",
@@ -24,16 +57,11 @@ _KEYS = {  # The settings that pick a cell, and their columns.
     "replay.batch_size": "replay_batch",
     "cba.batch_size": "outer_batch",
 }
-_NO_MATTER = ("precision", "cba.enabled", "method.name", "data.fingerprint", "data.test_share")
-_BY_DATASET = {  # tasks, the adaptor's rate, training images
-    "cifar10": (5, 0.001, 50_000),
-    "cifar100": (10, 0.01, 50_000),
-    "tinyimagenet": (10, 0.01, 100_000),
-}
+_NO_MATTER = ("precision", "version", "data.fingerprint", "data.test_share")
+_NEAREST_MEAN = "unit+nearest_mean"
 _DER = {"logit_weight": 0.2, "label_weight": 0.5}
-_METHODS: dict[str, dict[str, Any]] = {  # The paper's values, whatever our defaults are.
-    "er": {},
-    "er_ace": {},
+_CONTRAST = {"temperature": 0.07, "projection_size": 128, "draw_per_class": 7}
+_METHODS: dict[str, dict[str, Any]] = {  # The papers' values, where the class holds the default.
     "der": _DER,
     "rar": {**_DER, "operations": 1, "magnitude": 14},
     "ssil": {"temperature": 2},
@@ -44,23 +72,17 @@ _METHODS: dict[str, dict[str, Any]] = {  # The paper's values, whatever our defa
         "decay": 0.999,
         "predict": "working",
     },
-}
-_PROTOCOL = {
-    **ADDED,
-    "data.validation": 0,
-    "data.size": None,
-    "data.skip_unreadable": False,
-    "stream.class_order": "label",
-    "stream.batch_size": 32,
-    "stream.epochs": 1,
-    "stream.updates": 1,
-    "augment.padding": 4,
-    "augment.flip": True,
-    "cba.width": 256,
-    "cba.period": 5,
-    "cba.virtual_lr": 0.03,
-    **{f"backbone.{key}": value for key, value in asdict(ResNet(name="resnet18")).items()},
-    **{f"optimizer.{key}": value for key, value in asdict(SGD()).items()},
+    "mir": {"candidates": None},
+    "scr": {
+        "temperature": 0.1,
+        "projection_size": 128,
+        "review_lr": 0.01,
+        "review_batch_size": 100,
+    },
+    "mkd": {"rate": 0.01, "weight": 5.5, "temperature": 4},
+    "mose": {**_CONTRAST, "replay_weight": 2, "current_share": 22 / 64},
+    "ocm": _CONTRAST,
+    "onpro": {**_CONTRAST, "prototype_temperature": 0.5},
 }
 # Table 11, on an RTX 2080 Ti, for CIFAR-10 with 200 slots: seconds per task, and MB.
 _COST = {
@@ -71,20 +93,13 @@ _COST = {
 }
 
 
-def published(group: Group) -> dict[str, float]:
-    """By figure, with "task 1" and so on. Empty unless the runs follow the paper throughout."""
-    if not _follows_the_paper(group):
-        return {}
-    key = group_key(group)
-    figures = dict(_table().get(key, {}))
-    if key[:3] == ("cifar10", "0", "200") and key[3] in _COST and set(key[4:]) <= {"32", ""}:
-        figures["seconds_per_task"], figures["peak_memory_mb"] = _COST[key[3]]
-    return figures
+def published(group: Group) -> Published:
+    """Empty unless the runs follow a paper throughout."""
+    return _of_cba(group) if group.settings["protocol"] == "cba" else _of_rivals(group)
 
 
 def published_cells() -> list[dict[str, str]]:
-    text = files(__package__).joinpath("published.csv").read_text()
-    return list(csv.DictReader(text.splitlines()))
+    return _rows("published.csv")
 
 
 def group_key(group: Group) -> tuple[str, ...]:
@@ -95,40 +110,64 @@ def cell_key(cell: dict[str, str]) -> tuple[str, ...]:
     return tuple(cell[column] for column in _KEYS.values())
 
 
-@cache
-def _table() -> dict[tuple[str, ...], dict[str, float]]:
-    table = {}
+def _of_cba(group: Group) -> Published:
+    key, figures = group_key(group), {}
     # Where Tables 10 and 12 disagree the later row stands: Table 10's 42.32 looks like a misprint.
-    for row in published_cells():
+    for row in (row for row in published_cells() if cell_key(row) == key):
         figures = {name: float(row[name]) for name in ("acc", "fm") if row[name]}
         for index, value in enumerate(row["final_task_accuracies"].split()):
             figures[f"task {index + 1}"] = float(value)
-        table[cell_key(row)] = figures
-    return table
+    if key[:3] == ("cifar10", "0", "200") and key[3] in _COST and set(key[4:]) <= {"32", ""}:
+        figures["seconds_per_task"], figures["peak_memory_mb"] = _COST[key[3]]
+    # The one `eval` setting that changes ACC: the paper scores the method's own prediction.
+    is_own = group.settings["eval.predict"] == "null"
+    if figures and is_own and _follows(group, SOURCES["cba"], free=(*_KEYS,)):
+        return Published(figures, SOURCES["cba"])
+    return Published()
 
 
-def _follows_the_paper(group: Group) -> bool:
-    settings = group.settings
-    name = settings["method.name"]
-    if name not in _METHODS or settings["data"] not in _BY_DATASET:
-        return False
-    tasks, adaptor_lr, images = _BY_DATASET[settings["data"]]
-    paper = {
-        **_PROTOCOL,
-        **{f"method.{key}": value for key, value in _METHODS[name].items()},
-        "method._target_": f"cba_lightning.methods.{name}.{name.replace('_', '').upper()}",
-        "stream.tasks": tasks,
-        "cba.lr": adaptor_lr,
-    }
+def _of_rivals(group: Group) -> Published:
+    settings, keys = group.settings, ("protocol", "data", "buffer", "method")
+    cells = [
+        row for row in _rows("published_rivals.csv") if all(row[k] == settings[k] for k in keys)
+    ]
+    own = "moe" if settings.get("method.predict") == "moe" else ""
+    for name in dict.fromkeys(row["source"] for row in cells):
+        if _follows(group, SOURCES[name], free=("buffer", "method.predict")):
+            found = {row["prediction"]: float(row["acc"]) for row in cells if row["source"] == name}
+            readouts = {"own": found.get(own), _NEAREST_MEAN: found.get("nearest_mean")}
+            figures = {f"readouts/{readout}/acc": acc for readout, acc in readouts.items()}
+            figures["acc"] = readouts.get(settings["eval.predict"].replace("null", "own"))
+            return Published({key: acc for key, acc in figures.items() if acc}, SOURCES[name])
+    return Published()
+
+
+def _follows(group: Group, source: Source, free: tuple[str, ...]) -> bool:
+    settings, run = group.settings, group.runs.iloc[0]
+    choices = (f"{key}={settings[key]}" for key in ("protocol", "data", "method"))
+    paper = _settings_of(*choices, *source.overrides)
+    train_images = 100_000 if settings["data"] == "tinyimagenet" else 50_000
     return (
-        group.runs[0].images == (images, 10_000)
+        (run["train_images"], run["test_images"]) == (train_images, 10_000)
         # Built-in files that were edited have a digest in place of a version.
-        and all(re.fullmatch(r"v\d+", one) for one in group.runs[0].code.values())
-        # The one `eval` setting that changes ACC: the paper scores the method's own prediction.
-        and settings["eval.predict"] == "null"
+        and all(re.fullmatch(r"v\d+", one) for one in run["code"].values())
         and all(
-            key in paper and as_setting(paper[key]) == value
+            paper.get(key) == value
             for key, value in settings.items()
-            if key not in (*_KEYS, *_NO_MATTER) and changes(key) != "scoring"
+            if key not in (*free, *_NO_MATTER) and changes(key) != "scoring"
         )
     )
+
+
+@cache
+def _settings_of(*overrides: str) -> dict[str, str]:
+    with composed(overrides, None) as config:
+        settings = settings_in(asdict(check_quickly(config)))
+    constants = _METHODS.get(settings["method.name"], {})
+    settings |= {f"method.{key}": value for key, value in constants.items()}
+    return {key: as_setting(value) for key, value in settings.items()}
+
+
+@cache
+def _rows(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(files(__package__).joinpath(name).read_text().splitlines()))

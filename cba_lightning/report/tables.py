@@ -1,13 +1,16 @@
 """What the tables hold, apart from any file format."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import pandas as pd
+
 from cba_lightning.evaluation import metrics as evaluation
-from cba_lightning.report.estimates import Estimate, estimate, paired_gain, same_protocol
-from cba_lightning.report.grouping import PLAIN_STREAM, Group, describe, differing, list_devices
-from cba_lightning.report.published import published
+from cba_lightning.report.estimates import Estimate, estimate, paired_gain
+from cba_lightning.report.grouping import Group, list_devices
+from cba_lightning.report.names import Names
+from cba_lightning.report.published import Published
 
 
 @dataclass(frozen=True)
@@ -16,168 +19,126 @@ class Measure:
     best: Callable[[Iterable[float]], float] | None = max
     decimals: int = 2
     spread: bool = True
+    unit: float = 1
 
 
 METRICS = {
     name: Measure(metric.title[0].upper() + metric.title[1:], metric.best)
     for name, metric in evaluation.METRICS.items()
 }
-_COSTS = {
+COSTS = {
+    "flops": Measure("Backbone TFLOP", None, spread=False, unit=1e12),
     "seconds_per_task": Measure("Seconds per task", min),
     "peak_memory_mb": Measure("Peak MB", min, decimals=0, spread=False),
     "parameters": Measure("Parameters", None, decimals=0, spread=False),
     "forward": Measure("Images forward", None, decimals=0, spread=False),
     "backward": Measure("Images backward", None, decimals=0, spread=False),
 }
-
-Column = tuple[str, Measure]  # the runs' setting, and what is measured
-
-
-@dataclass(frozen=True)
-class Cell:
-    value: Estimate
-    published: float | None = None
-
-
-@dataclass(frozen=True)
-class Row:
-    label: str
-    baseline: str | None = None  # Set in a row of gains.
+MEASURES = METRICS | COSTS
+CELL = ("row", "gain_over", "column", "measure", "mean", "deviation", "seeds", "low", "high")
+CELL_AND_PAPER = (*CELL, "published", "source", "second_hand")
 
 
 @dataclass
 class Table:
+    """A cell without a mean is one that was asked for, and that its runs lack."""
+
     name: str
     title: str
     notes: list[str] = field(default_factory=list)
-    columns: dict[Column, None] = field(default_factory=dict)
-    rows: dict[Row, dict[Column, Cell]] = field(default_factory=lambda: defaultdict(dict))
+    measures: dict[str, Measure] = field(default_factory=dict)
+    _cells: list[tuple[object, ...]] = field(default_factory=list)
+
+    @property
+    def cells(self) -> pd.DataFrame:
+        return pd.DataFrame(self._cells, columns=CELL_AND_PAPER)
 
     def put(
-        self, row: Row, column: Column, value: Estimate | None, paper: float | None = None
+        self,
+        place: tuple[str, str, str],
+        measure: Measure,
+        value: Estimate | None,
+        paper: Published | None = None,
+        figure: str = "",
     ) -> None:
-        if value is not None:
-            self.columns[column] = None
-            self.rows[row][column] = Cell(value, paper)
-
-    def ordered_rows(self) -> list[Row]:
-        """Each row of gains directly under the row that it belongs to."""
-        place = {label: i for i, label in enumerate(dict.fromkeys(row.label for row in self.rows))}
-        return sorted(self.rows, key=lambda row: (place[row.label], row.baseline is not None))
-
-    def best_values(self) -> dict[Column, float]:
-        """For each column that has a best, and more than one value to choose from."""
-        means = defaultdict(list)
-        for row, cells in self.rows.items():
-            for column, cell in cells.items():
-                if row.baseline is None:
-                    means[column].append(cell.value.mean)
-        return {
-            column: column[1].best(values)
-            for column, values in means.items()
-            if column[1].best and len(values) > 1
-        }
+        """`place` is the row, what it is a gain over if it is one, and the column."""
+        numbers = (value.mean, value.deviation, value.seeds) if value else (None,) * 3
+        interval = (value and value.interval) or (None, None)
+        beside: tuple[object, ...] = (None, "", False)
+        if paper and paper.source and figure in paper.figures:
+            beside = paper.figures[figure], paper.source.citation, paper.source.second_hand
+        self.measures[measure.title] = measure
+        self._cells.append((*place, measure.title, *numbers, *interval, *beside))
 
 
-def by_column(groups: Iterable[Group]) -> dict[str, list[Group]]:
+@dataclass(frozen=True)
+class Comparison:
+    """The groups in their order, what each is compared with, and the figures of the summary."""
+
+    groups: Sequence[Group]
+    baselines: dict[Group, list[Group]]
+    papers: dict[Group, Published]
+    figures: Sequence[str]
+
+
+def by_column(groups: Iterable[Group], names: Names) -> dict[str, list[Group]]:
     columns = defaultdict(list)
     for group in groups:
-        columns[group.column].append(group)
+        columns[group.column(names)].append(group)
     return columns
 
 
-def build_tables(
-    groups: Sequence[Group], baselines: dict[Group, list[Group]], metrics: Sequence[str]
-) -> list[Table]:
-    tables = [_summary(groups, baselines, metrics)]
-    for number, (column, members) in enumerate(by_column(groups).items(), start=1):
-        tables += [
-            _per_task(Table(f"tasks-{number}", f"Final accuracy on each task: {column}"), members),
-            _readouts(Table(f"readouts-{number}", f"Readouts: {column}"), members),
-            _cost(Table(f"cost-{number}", f"Cost: {column}"), members),
-        ]
-    return [table for table in tables if table.rows]
-
-
-def _summary(
-    groups: Sequence[Group], baselines: dict[Group, list[Group]], metrics: Sequence[str]
-) -> Table:
-    table = Table("summary", "Results, in percent", _summary_notes(groups))
-    if apart := [g.row for g in groups if not all(same_protocol(g, b) for b in baselines[g])]:
-        rows = "; ".join(dict.fromkeys(apart))
-        table.notes.append(f"Not on the same stream as the baseline: {rows}.")
-    for group in groups:
-        paper = published(group)
-        for metric in metrics:
-            column, values = (group.column, METRICS[metric]), group.values(metric)
-            table.put(Row(group.row), column, estimate([*values.values()]), paper.get(metric))
-            for baseline in baselines[group]:
-                gain = paired_gain(values, baseline.values(metric))
-                table.put(Row(group.row, baseline.name), column, gain)
-    return table
-
-
-def _summary_notes(groups: Sequence[Group]) -> list[str]:
-    notes = [
-        "Mean ± standard deviation over n seeds. Gains are differences paired by seed, with a 95% "
-        "interval; a negative gain in FM means less forgetting."
-    ]
-    if usual := {key: value for group in groups for key, value in group.unsaid.items()}:
-        notes.append(f"Unless a row says otherwise: {describe(usual, sorted(usual))}.")
-    goes_without_saying = PLAIN_STREAM | usual
-    between = differing(groups) - {"data"}
-    for column, members in by_column(groups).items():
-        shared = {key: value for group in members for key, value in group.settings.items()}
-        keys = [
-            key
-            for key in sorted(between - differing(members))
-            if goes_without_saying.get(key) != shared.get(key)
-            and describe(shared, [key]) not in column.split(", ")
-        ]
-        if text := describe(shared, keys):
-            notes.append(f"{column} also has {text}.")
-    if any(group.settings["data.validation"] != "0" for group in groups):
-        notes.append("With data.validation, held-out training images are scored, not the test set.")
-    if readout := {group.settings["eval.predict"] for group in groups} - {"null"}:
-        notes.append(f"With eval.predict, a readout gives ACC: {', '.join(sorted(readout))}.")
-    if offline := {g.settings["method.name"] for g in groups if not g.runs[0].strictly_online}:
-        notes.append(
-            f"Not strictly online: {', '.join(sorted(offline))}. These need task boundaries, and "
-            "read a task's data again outside the stream."
+def build_tables(comparison: Comparison, names: Names) -> Iterator[Table]:
+    """The summary first."""
+    yield _summary(comparison, names)
+    for number, (column, groups) in enumerate(by_column(comparison.groups, names).items(), start=1):
+        tasks = Table(f"tasks-{number}", f"Final accuracy on each task: {column}")
+        readouts = Table(f"readouts-{number}", f"Readouts: {column}")
+        readouts.notes.append("own is the method's own prediction.")
+        cost = Table(f"cost-{number}", f"Accuracy and cost: {column}")
+        cost.notes.append(
+            f"Training alone, without evaluation. Measured on: {list_devices(groups)}."
         )
-    if mixed := [g.row for g in groups if len({run.precision for run in g.runs}) > 1]:
-        notes.append(f"Seeds in fp32 and in bf16 are pooled in: {'; '.join(dict.fromkeys(mixed))}.")
-    return notes
+        for group in sorted(groups, key=lambda group: -group.final_by_task().shape[1]):
+            _add_tasks(tasks, group, group.row(names), comparison.papers.get(group))
+        for group in groups:
+            paper, row = comparison.papers.get(group), group.row(names)
+            _add_readouts(readouts, group, row, paper)
+            for figure in ("acc", *COSTS):
+                _add(cost, (row, "", ""), group, figure, paper)
+            if paper and "seconds_per_task" in paper.figures:
+                cost.notes[1:] = ["The paper measured on an RTX 2080 Ti."]
+        yield from (table for table in (tasks, readouts, cost) if table.measures)
 
 
-def _per_task(table: Table, groups: Sequence[Group]) -> Table:
-    for group in sorted(groups, key=lambda group: -len(group.runs[0].matrix[-1])):
-        paper = published(group)
-        for index, values in enumerate(group.final_by_task()):
-            column = ("", Measure(f"Task {index + 1}", spread=False))
-            table.put(Row(group.row), column, estimate(values), paper.get(f"task {index + 1}"))
-        accuracies = estimate([*group.values("acc").values()])
-        table.put(Row(group.row), ("", METRICS["acc"]), accuracies, paper.get("acc"))
+def _add(
+    table: Table, place: tuple[str, str, str], group: Group, figure: str, paper: Published | None
+) -> None:
+    measure = MEASURES[figure.rpartition("/")[2]]
+    table.put(place, measure, estimate(group.values(figure) / measure.unit), paper, figure)
+
+
+def _summary(comparison: Comparison, names: Names) -> Table:
+    table = Table("summary", "Results, in percent")
+    for group in comparison.groups:
+        row, column = group.row(names), group.column(names)
+        for figure in comparison.figures:
+            _add(table, (row, "", column), group, figure, comparison.papers.get(group))
+            for baseline in comparison.baselines.get(group, ()) if figure in METRICS else ():
+                if gain := paired_gain(group.values(figure), baseline.values(figure)):
+                    table.put((row, baseline.name(names), column), METRICS[figure], gain)
     return table
 
 
-def _readouts(table: Table, groups: Sequence[Group]) -> Table:
-    table.notes.append("Not part of the paper's protocol. own is the method's own prediction.")
-    for group in groups:
-        for name in group.runs[0].readouts:
-            for metric in ("acc", "fm"):
-                values = estimate([*group.readout(name, metric).values()])
-                table.put(Row(group.row), (name, METRICS[metric]), values)
-    return table
+def _add_tasks(table: Table, group: Group, row: str, paper: Published | None) -> None:
+    for index, values in group.final_by_task().items():
+        measure = Measure(f"Task {index + 1}", spread=False)
+        table.put((row, "", ""), measure, estimate(values.dropna()), paper, f"task {index + 1}")
+    _add(table, (row, "", ""), group, "acc", paper)
 
 
-def _cost(table: Table, groups: Sequence[Group]) -> Table:
-    table.notes.append(f"Training alone, without evaluation. Measured on: {list_devices(groups)}.")
-    for group in groups:
-        paper = published(group)
-        for figure, measure in _COSTS.items():
-            values = estimate([*group.values(figure).values()])
-            table.put(Row(group.row), ("", measure), values, paper.get(figure))
-    if any(cell.published for cells in table.rows.values() for cell in cells.values()):
-        table.notes.append("The paper measured on an RTX 2080 Ti.")
-    return table
+def _add_readouts(table: Table, group: Group, row: str, paper: Published | None) -> None:
+    figures = [name for name in group.runs.columns if name.startswith("readouts/")]
+    for figure in sorted(figures, key=lambda name: not name.startswith("readouts/own/")):
+        if not group.values(figure).empty:
+            _add(table, (row, "", figure.split("/")[1]), group, figure, paper)

@@ -61,6 +61,11 @@ class Result:
     domains: list[str] | None = None
     left_out_images: int | None = None
     test_copies: int | None = None
+    ece: float | None = None
+    fwt: float | None = None
+    task_il_fwt: float | None = None
+    task_ends: list[int] | None = None
+    parent: dict[str, Any] | None = None
 
     @property
     def task_il_acc(self) -> float | None:

@@ -30,6 +30,21 @@ class RunFolder:
         return self.path / "checkpoint.pt"
 
     @property
+    def state(self) -> Path:
+        return self.path / "state.pt"
+
+    def learning_state(self) -> Path:
+        """`state`, of a run that is finished and has kept it."""
+        if not self.finished:
+            raise UserError(f"{self.path} is not the folder of a finished run.")
+        if not self.state.exists():
+            raise UserError(
+                f"{self.path} has kept no learning state. Repeat its command with keep_state=true "
+                "rerun=true. A method that is not strictly online keeps none."
+            )
+        return self.state
+
+    @property
     def wandb_id(self) -> Path:
         return self.path / "wandb-id"
 

@@ -123,6 +123,11 @@ class Stream:
         self.dropped += int((items[steps * batch_size :] >= 0).sum())
         return np.split(items[: steps * batch_size], steps)
 
+    @property
+    def task_ends(self) -> list[int]:
+        """The images seen by then."""
+        return [batch.images_seen for batch in self._batches if batch.ends_task]
+
     def __len__(self) -> int:
         return len(self._batches)
 

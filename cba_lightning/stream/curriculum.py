@@ -20,6 +20,7 @@ class Curriculum:
 
     A phase that brings no class is scored with the one before it, unless it is a domain. With
     `joint` there is one phase.
+    earlier: how many classes each phase of an earlier run had. They come first, without images.
     reached: for each phase, how many of the tasks have begun.
     test_tasks: for each test image, the task that it scores.
     """
@@ -34,6 +35,7 @@ class Curriculum:
         imbalance: float = 1,
         validation: float = 0,
         joint: bool = False,
+        earlier: Sequence[int] = (),
     ) -> None:
         self.seed = seed
         self.reached: list[int]
@@ -42,6 +44,8 @@ class Curriculum:
         domains = None if dataset.domain_of is None else dataset.domain_of[train.rows]
         data = TrainingSet(train.labels.copy(), dataset.classes, domains, dataset.domains, seed)
         stretches = _checked(kind.split(data, generator(seed, "split")), len(train), kind)
+        nothing = np.arange(0)
+        stretches[:0] = (Stretch(nothing, task.classes) for task in tasks_of_sizes(earlier))
         new = _new_classes(stretches, data, kind)
 
         order = np.concatenate(new)
@@ -86,8 +90,10 @@ class Curriculum:
         return all(len(images.of_classes(phase.classes)) == len(images) for phase, images in pairs)
 
     def stream(self, mixes: Sequence[Mix], batch_size: int, epochs: int, drop_last: bool) -> Stream:
-        plan = list(zip(self.phases, self.phase_images, mixes, strict=True))
-        return Stream(plan, batch_size, epochs, self.seed, drop_last)
+        plan = zip(self.phases, self.phase_images, mixes, strict=True)
+        return Stream(
+            [phase for phase in plan if len(phase[1])], batch_size, epochs, self.seed, drop_last
+        )
 
 
 def _train_and_test(

@@ -12,16 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cba_lightning.stream.augment import Planned, Shape, Transform
+from cba_lightning.stream.resized_crop import choose_boxes, positions, resampled
 from cba_lightning.transfer import Transfer
 
-AREA, LOG_ASPECT = (0.2, 1.0), (np.log(3 / 4), np.log(4 / 3))
+LEAST_AREA = 0.2
 JITTER_CHANCE, FACTOR, HUE_TURN = 0.8, (0.6, 1.4), (-0.1, 0.1)
 GREY_CHANCE = 0.2
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
-_CROP_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Strong(Planned):
     def choose(self, count: int, height: int, width: int, rng: np.random.Generator) -> Choices:
         amounts = np.c_[rng.uniform(*FACTOR, (count, 3)), rng.uniform(*HUE_TURN, count)]
         return Choices(
-            _boxes(count, height, width, rng),
+            choose_boxes(count, height, width, LEAST_AREA, rng),
             mirrored=(rng.random(count) < 0.5) & self.flip,
             order=rng.permuted(np.tile(np.arange(4), (count, 1)), axis=1),
             amounts=np.where(rng.random((count, 1)) < JITTER_CHANCE, amounts, [1, 1, 1, 0]),
@@ -52,23 +51,9 @@ class Strong(Planned):
         )
 
 
-def _boxes(count: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-    """Each image's first attempt that fits, or else the whole image."""
-    area = height * width * rng.uniform(*AREA, (count, _CROP_ATTEMPTS))
-    aspect = np.exp(rng.uniform(*LOG_ASPECT, area.shape))
-    sizes = np.sqrt(np.stack([area / aspect, area * aspect], axis=2)).round().astype(int)
-    sizes = np.concatenate([sizes, np.tile([height, width], (count, 1, 1))], axis=1)
-    fits = ((sizes > 0) & (sizes <= [height, width])).all(axis=2)
-    size = sizes[np.arange(count), fits.argmax(axis=1)]
-    return np.c_[rng.integers([height, width] - size + 1), size]
-
-
 def as_plan(choices: Choices, height: int, width: int) -> np.ndarray:
-    top, left, tall, wide = choices.boxes.T[:, :, None]
-    columns = _sampled_at(left, wide, width)
     parts = [
-        _sampled_at(top, tall, height),
-        np.where(choices.mirrored[:, None], columns[:, ::-1], columns),
+        positions(choices.boxes, choices.mirrored, height, width),
         _blend_weights(choices).reshape(-1, 18),
         np.c_[choices.amounts[:, HUE], choices.grey],
     ]
@@ -77,20 +62,12 @@ def as_plan(choices: Choices, height: int, width: int) -> np.ndarray:
 
 def transformed(images: Tensor, plan: Tensor) -> Tensor:
     count, _, height, width = images.shape
-    ys, xs, blends, rest = plan.split([height, width, 18, 2], dim=1)
+    crops, blends, rest = plan.split([height + width, 18, 2], dim=1)
     turn, greyed = rest.T[..., None, None, None]
     before, after = blends.reshape(count, 2, 3, 3, 1, 1, 1).permute(1, 2, 3, 0, 4, 5, 6)
 
-    grid = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), dim=3)
-    pixels = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-    pixels = _blended(_hue_turned(_blended(pixels, before), turn), after)
+    pixels = _blended(_hue_turned(_blended(resampled(images, crops), before), turn), after)
     return pixels.lerp_(_grey(pixels), greyed).round_().byte()
-
-
-def _sampled_at(start: np.ndarray, length: np.ndarray, side: int) -> np.ndarray:
-    """(B, side): where a bilinear resize of the crop reads, from -1 to 1 over the whole image."""
-    within = np.clip((np.arange(side) + 0.5) * length / side - 0.5, 0, length - 1)
-    return (2 * (start + within) + 1) / side - 1
 
 
 def _blend_weights(choices: Choices) -> np.ndarray:

@@ -1,30 +1,26 @@
 """Builds a run's objects from its checked settings."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from cba_lightning.adaptor import Adaptor
+from cba_lightning.building import Trainee, build_trainee, self_contained
 from cba_lightning.config.schema import OFFERED, Config
 from cba_lightning.config.targets import build, traits_of
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.errors import UserError
 from cba_lightning.evaluation.evaluator import OWN, Evaluator
-from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.learner import Learner
-from cba_lightning.memory.policies import Policy
 from cba_lightning.models.backbones import Frozen
-from cba_lightning.models.feature_heads import discriminant_head
 from cba_lightning.models.feature_memo import FeatureMemo
 from cba_lightning.seeds import seed_globals
 from cba_lightning.stream.augment import CropAndFlip, Unaugmented
 from cba_lightning.stream.batches import Stream
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.kinds import StreamKind
+from cba_lightning.training.continuation import Further, Parent
 from cba_lightning.training.module import LearnerModule
 
 
@@ -32,23 +28,43 @@ from cba_lightning.training.module import LearnerModule
 class Assembly:
     curriculum: Curriculum
     stream: Stream
+    trainee: Trainee
     module: LearnerModule
     evaluator: Evaluator
 
 
-def assemble(config: Config, dataset: Dataset, device: torch.device, bf16: bool) -> Assembly:
-    curriculum = _curriculum(config, dataset, device)
-    learner = _learner(config, dataset, curriculum, bf16)
-    mixes = learner.method.mixes(curriculum.phase_images)
+def assemble(
+    config: Config, dataset: Dataset, device: torch.device, bf16: bool, parent: Parent | None = None
+) -> Assembly:
+    curriculum = (
+        _further(config, parent, device) if parent else _curriculum(config, dataset, device)
+    )
+    _check_quota(config, curriculum)
     settings = config.stream
+    earlier_slots = len(parent.state.learner["buffer.labels"]) - 1 if parent else 0
+    trainee = build_trainee(
+        replace(config, backbone=self_contained(config.backbone)) if parent else config,
+        classes=len(curriculum.classes),
+        side=dataset.train.pixels.shape[-1],
+        statistics=parent.state.statistics if parent else (dataset.mean, dataset.std),
+        device=device,
+        bf16=bf16,
+        tasks=curriculum.phases,
+        most_images=earlier_slots + len(curriculum.train) * settings["epochs"],
+    )
+    learner = trainee.learner
+    mixes = learner.method.mixes(curriculum.phase_images)
     stream = curriculum.stream(
         mixes, settings["batch_size"], settings["epochs"], settings["drop_last"]
     )
-    learner.to(device)
-    optimizer = build("optimizer", config.optimizer, learner.trained, kind=Optimizer)
-    scheduler = _scheduler(config, optimizer, len(stream))
-    module = LearnerModule(learner, optimizer, scheduler, config.log_every)
-    return Assembly(curriculum, stream, module, _evaluator(config, curriculum, learner))
+    evaluator = _evaluator(config, curriculum, trainee)
+    if parent:
+        parent.state.restore(trainee, parent.found)
+        parent.give_scores(evaluator)
+        learner.passes.counts = dict.fromkeys(learner.passes.counts, 0)
+    scheduler = _scheduler(config, trainee.optimizer, len(stream))
+    module = LearnerModule(learner, trainee.optimizer, scheduler, config.log_every)
+    return Assembly(curriculum, stream, trainee, module, evaluator)
 
 
 def _curriculum(config: Config, dataset: Dataset, device: torch.device) -> Curriculum:
@@ -63,49 +79,24 @@ def _curriculum(config: Config, dataset: Dataset, device: torch.device) -> Curri
         validation=config.data.validation,
         joint=traits.tasks == "joint",
     )
-    if traits.tasks == "disjoint" and not curriculum.is_disjoint:
+    return _suiting(config, curriculum)
+
+
+def _further(config: Config, parent: Parent, device: torch.device) -> Curriculum:
+    kind = Further(len(parent.state.classes), config.stream["tasks"], config.stream["class_order"])
+    phases = parent.run["phases"]
+    return _suiting(
+        config, Curriculum(parent.dataset, kind, seed=config.seed, device=device, earlier=phases)
+    )
+
+
+def _suiting(config: Config, curriculum: Curriculum) -> Curriculum:
+    if traits_of(config.method).tasks == "disjoint" and not curriculum.is_disjoint:
         raise UserError(
-            f"stream={stream['name']} does not suit {config.method['name']}: its loss and its "
-            "buffer quotas assume that each class comes in one task."
+            f"stream={config.stream['name']} does not suit {config.method['name']}: its loss and "
+            "its buffer quotas assume that each class comes in one task."
         )
     return curriculum
-
-
-def _learner(config: Config, dataset: Dataset, curriculum: Curriculum, bf16: bool) -> Learner:
-    _check_quota(config, curriculum)
-    classes, image_shape = len(curriculum.classes), curriculum.train.pixels.shape[1:]
-    side = config.data.size or image_shape[-1]
-    seed_globals(config.seed, "method")
-    method = build("method", config.method)
-    memory = build("memory", config.memory, kind=Policy, classes=classes)
-    augment = config.augment["_target_"] and build("augment", config.augment)
-    adaptor = None
-    if config.cba["enabled"]:
-        seed_globals(config.seed, "adaptor")
-        adaptor = build("cba", config.cba, kind=Adaptor, classes=classes)
-    seed_globals(config.seed, "weights")  # For the head too, which the learner builds first.
-    backbone = build("backbone", config.backbone, kind=nn.Module, image_size=side)
-    return Learner(
-        method,
-        Frozen(backbone) if config.backbone.get("frozen") else backbone,
-        classes=classes,
-        image_shape=image_shape,
-        buffer=config.buffer,
-        adaptor=adaptor,
-        memory=memory,
-        augment=augment,
-        normalization=getattr(backbone, "normalization", None) or (dataset.mean, dataset.std),
-        tasks=curriculum.phases,
-        most_images=len(curriculum.train) * config.stream["epochs"],
-        seed=config.seed,
-        draw_size=config.replay.batch_size,
-        outer_draw_size=config.cba["batch_size"],
-        outer_period=config.cba["period"],
-        updates=config.stream["updates"],
-        grad_clip=config.grad_clip,
-        bf16=bf16,
-        input_size=None if side == image_shape[-1] else side,
-    )
 
 
 def _check_quota(config: Config, curriculum: Curriculum) -> None:
@@ -135,32 +126,19 @@ def _scheduler(config: Config, optimizer: Optimizer, steps: int) -> LRScheduler 
     return scheduler
 
 
-def _evaluator(config: Config, curriculum: Curriculum, learner: Learner) -> Evaluator:
-    settings, readouts = config.eval, None
-    if settings.readouts:
-        readouts = Readouts(
-            settings.readouts,
-            learner.model,
-            learner.buffer,
-            len(curriculum.classes),
-            settings.average_rate,
-            partial(
-                discriminant_head,
-                shrinkage=settings.shrinkage,
-                per_feature=settings.shrink_per_feature,
-            ),
-            config.seed,
-        )
+def _evaluator(config: Config, curriculum: Curriculum, trainee: Trainee) -> Evaluator:
+    settings = config.eval
     return Evaluator(
         curriculum,
         every=settings.every,
         every_images=settings.every_images,
         samples=settings.samples,
         batch_size=settings.batch_size,
-        readouts=readouts,
+        readouts=trainee.readouts,
         predict=settings.predict or OWN,
         readouts_each_task=settings.readouts_each_task,
-        memo=_give_memo(config, curriculum, learner),
+        forward_transfer=settings.forward_transfer,
+        memo=_give_memo(config, curriculum, trainee.learner),
     )
 
 

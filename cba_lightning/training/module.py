@@ -50,7 +50,7 @@ class LearnerModule(LightningModule):
     def training_step(self, batch: StreamBatch) -> dict[str, Tensor] | None:
         learner, optimizer = self.learner, self.optimizers()
         assert isinstance(optimizer, Optimizer)
-        seed_globals(learner.seed, "step", batch.step)
+        seed_globals(learner.seed, "step", learner.steps)
         if batch.step_in_task == 0:
             learner.start_task(batch.data)
         images, labels = batch.load(learner.buffer)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from cba_lightning.config.components import Stream, Timm
+from cba_lightning.building import in_whole_patches
+from cba_lightning.config.components import Stream
 from cba_lightning.config.schema import SETTINGS, Config
 from cba_lightning.config.targets import parameters_of, traits_of
 from cba_lightning.datasets.images import Dataset
 from cba_lightning.errors import UserError
-from cba_lightning.models.timm_backbone import size_in_whole_patches
 from cba_lightning.runs.code import code_of, named_files
 from cba_lightning.runs.identity import group_name, run_name
 from cba_lightning.runs.result import load_result
@@ -23,6 +23,7 @@ from cba_lightning.runs.run_folder import RunFolder
 from cba_lightning.settings import default_of
 from cba_lightning.stream.tasks import in_order, split_classes
 from cba_lightning.training.checkpoint import saved_facts
+from cba_lightning.training.continuation import Parent, parent_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Plan:
     code: dict[str, str]
     folder: RunFolder
     group: str
+    parent: Parent | None
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
@@ -49,15 +51,20 @@ def plan_run(config: Config, dataset: Dataset, callbacks: Sequence[object] = ())
     code = code_of(config, callbacks) | files
     statistics = np.round([dataset.mean, dataset.std], 6).tolist()
     further = _further_facts(config, dataset)
-    identity = (settings, dataset.fingerprint, [code, dataset.classes, statistics, *further])
+    parent = parent_of(config, settings, dataset) if config.continue_from else None
+    rest = [code, dataset.classes, statistics, *further]
+    identity = (settings, dataset.fingerprint, rest + ([parent.description] if parent else []))
     out = Path(config.out).expanduser()
     folder = RunFolder(out / run_name(*identity, paths=files))
-    if not (code or callbacks or further or folder.finished or folder.checkpoint.exists()):
+    is_begun = folder.finished or folder.checkpoint.exists()
+    if not (code or callbacks or further or parent or is_begun):
         # Names of format 1 cover neither the built-in code nor the classes' names.
         given = settings if as_given == config else stored_settings(as_given)
         earlier = RunFolder(out / run_name(given, dataset.fingerprint, None))
         folder = earlier if _records_the_same(earlier, config, dataset) else folder
-    return Plan(config, settings, dataset, code, folder, group_name(*identity, paths=files))
+    shared = rest + ([parent.run["group"]] if parent else [])
+    group = group_name(settings, dataset.fingerprint, shared, paths=files)
+    return Plan(config, settings, dataset, code, folder, group, parent)
 
 
 def _further_facts(config: Config, dataset: Dataset) -> list[Any]:
@@ -76,16 +83,15 @@ def _completed(config: Config, dataset: Dataset) -> Config:
     """With the defaults that depend on the data, and one spelling of what it makes the same."""
     tasks, classes = config.stream["tasks"], len(dataset.classes)
     if tasks is None and "tasks" in parameters_of("stream", config.stream):
-        tasks = max(1, min(5, classes // 2))
+        tasks = 1 if config.continue_from else max(1, min(5, classes // 2))
     is_cut_by_sizes = isinstance(tasks, list) and config.stream["_target_"] == Stream._target_
-    if is_cut_by_sizes and split_classes(classes, tasks) == split_classes(classes, len(tasks)):
-        tasks = len(tasks)
+    if is_cut_by_sizes and not config.continue_from:
+        is_even = split_classes(classes, tasks) == split_classes(classes, len(tasks))
+        tasks = len(tasks) if is_even else tasks
     data, stored_side = config.data, dataset.train.pixels.shape[-1]
-    backbone, side = config.backbone, data.size or stored_side
+    side = data.size or stored_side
     data = replace(data, size=side if data.is_own or side != stored_side else None)
-    if backbone["_target_"] == Timm._target_ and not {"img_size", "input_size"} & backbone.keys():
-        size = size_in_whole_patches(backbone["model"], side, backbone.get("patch_size"))
-        backbone = backbone if size == side else backbone | {"input_size": size}
+    backbone = in_whole_patches(config.backbone, side)
     return replace(config, data=data, stream=config.stream | {"tasks": tasks}, backbone=backbone)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from cba_lightning import hardware
 from cba_lightning.evaluation.metrics import METRICS, summarise
+from cba_lightning.models.flops import flops_per_image
 from cba_lightning.runs.result import Result
 from cba_lightning.training.assemble import Assembly
 from cba_lightning.training.plan import Plan
@@ -22,6 +23,9 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         readout: {**summarise(rows), "accuracy_matrix": rows}
         for readout, rows in evaluator.matrices.items()
     }
+    peak_memory = round(hardware.peak_memory_mb(device), 1)  # Before counting adds to it.
+    with learner.passes.paused():
+        flops = flops_per_image(learner.model, learner.buffer.images.shape[1:])
     adapted = [] if learner.adaptor is None else list(learner.adaptor.parameters())
     stored = (field.name for field in fields(Result) if field.name in METRICS)
     metrics: dict[str, Any] = {name: METRICS[name].of(scores) for name in stored}
@@ -44,9 +48,11 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         classes_per_task=[len(task.classes) for task in data.tasks],
         images={"train": len(data.train), "test": len(data.test)},
         steps=len(parts.stream),
+        task_ends=parts.stream.task_ends,
         dropped_images=parts.stream.dropped,
         left_out_images=data.left_out,
         test_copies=data.test_copies,
+        parent=plan.parent.description if plan.parent else None,
         domains=data.domains,
         seen_curve=scores.seen_curve,
         unreadable_files=dataset.unreadable,
@@ -57,8 +63,9 @@ def record(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Result:
         },
         cost={
             **learner.passes.counts,
+            "flops": sum(count * flops[kind] for kind, count in learner.passes.counts.items()),
             "parameters": sum(weight.numel() for weight in learner.trained + adapted),
-            "peak_memory_mb": round(hardware.peak_memory_mb(device), 1),
+            "peak_memory_mb": peak_memory,
         },
         data_fingerprint=dataset.fingerprint,
         weights_sha256=weights_sha256(learner.model),

@@ -15,12 +15,14 @@ from cba_lightning import hardware
 from cba_lightning.config.checks import check
 from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.errors import DamagedCheckpointError, UserError
+from cba_lightning.export.learning_state import LearningState
 from cba_lightning.export.predictor_file import save_predictor
 from cba_lightning.runs.result import Result, load_result
 from cba_lightning.runs.run_folder import PREDICTOR_FILE
 from cba_lightning.seeds import restored_globals
 from cba_lightning.training.assemble import Assembly, assemble
 from cba_lightning.training.checkpoint import AtomicCheckpointIO, Checkpointer, saved_facts
+from cba_lightning.training.continuation import facts_of_run, first_ledger, keeps_state
 from cba_lightning.training.graph_choice import choose_graphs
 from cba_lightning.training.module import StreamModule
 from cba_lightning.training.plan import Plan, plan_run
@@ -66,7 +68,7 @@ def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Re
         precision = (saved or {}).get("precision") or hardware.choose_precision(
             checked.precision, device
         )
-        parts = assemble(plan.config, plan.dataset, device, bf16=precision == "bf16")
+        parts = assemble(plan.config, plan.dataset, device, precision == "bf16", plan.parent)
         training = _Training(plan, parts, stopwatch, [*build_callbacks(checked), *given])
         with plan.folder.locked():
             if result := _finished_result(plan):  # Another process may have got there meanwhile.
@@ -111,6 +113,11 @@ def _announce(plan: Plan, parts: Assembly) -> None:
     data, stream = parts.curriculum, parts.stream
     shown = ", ".join(data.classes[:10]) + (", ..." if len(data.classes) > 10 else "")
     log.info("%d classes in %d tasks: %s", len(data.classes), len(data.tasks), shown)
+    if plan.parent:
+        facts = plan.parent.description
+        log.info(
+            "Continues %s. Gone from its buffer: %d images.", facts["name"], facts["missing_images"]
+        )
     if data.domains:
         log.info("Domains: %s", ", ".join(data.domains))
     if len(data.phases) > len(data.tasks):
@@ -169,13 +176,13 @@ class _Training:
             folder.attempt(plan.settings),
             ExitStack() as stack,
         ):
-            mirror = self._start_loggers(stack)
+            mirror, earlier_steps = self._start_loggers(stack), parts.module.learner.steps
             self.trainer.fit(
                 parts.module,
                 StreamModule(parts.stream),
                 ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None,
             )
-            if (steps := parts.module.learner.steps) < len(parts.stream):
+            if (steps := parts.module.learner.steps - earlier_steps) < len(parts.stream):
                 message = "Ended after step %d of %d. A shortened run stores no result."
                 log.warning(message, steps, len(parts.stream))
                 if mirror is not None:
@@ -187,10 +194,24 @@ class _Training:
             save_predictor(
                 folder.path / PREDICTOR_FILE, parts.evaluator.predictor, result, *made_for
             )
+            self._keep_state(result)
             result.write(folder.path)
             if mirror is not None:
                 log_result(mirror, result)
         return result
+
+    def _keep_state(self, result: Result) -> None:
+        plan, parts, config = self.plan, self.parts, self.plan.config
+        if not keeps_state(config):
+            plan.folder.state.unlink(missing_ok=True)  # That of a run that was repeated.
+            return
+        parent = plan.parent
+        ledger = parent.ledger if parent else first_ledger(plan.dataset, config.data.validation)
+        facts = facts_of_run(config, plan.folder.path, ledger, parts.curriculum, parts.evaluator)
+        facts |= {"name": result.name, "group": plan.group, "weights_sha256": result.weights_sha256}
+        LearningState.of(parts.trainee, plan.settings, result.classes, facts).write(
+            plan.folder.state
+        )
 
     def _start_loggers(self, stack: ExitStack) -> Any:
         """Returns the W&B run, if there is one."""

@@ -18,6 +18,12 @@ class Scoring(Callback):
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
 
+    def on_train_batch_start(
+        self, trainer: Trainer, module: Any, batch: StreamBatch, index: int
+    ) -> None:
+        if batch.step == 0:
+            self.evaluator.before_first_step(module.learner, batch)
+
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: StreamBatch, index: int
     ) -> None:

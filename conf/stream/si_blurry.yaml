@@ -3,6 +3,7 @@ stream:
   name: si_blurry
   _target_: cba_lightning.stream.si_blurry.SiBlurry
   tasks: 5
+  class_order: label
   disjoint: 50
   blur: 10
   fixed_sizes: false

@@ -17,8 +17,16 @@ import numpy as np
 
 from cba_lightning import Result, compose, run
 from cba_lightning.config.checks import check
-from cba_lightning.config.store import options
 from cba_lightning.evaluation.metrics import summarise
+
+METHODS = [
+    *(
+        f"{name}{form}"
+        for name in ("er", "der", "rar", "clser", "er_ace", "er_las")
+        for form in ("", "_cba")
+    ),
+    *("ssil", "icarl", "lucir", "bic"),
+]
 
 
 def made_up(template: Result, config: dict[str, object], rng: np.random.Generator) -> Result:
@@ -47,7 +55,7 @@ def made_up(template: Result, config: dict[str, object], rng: np.random.Generato
 
 def write_results(folder: Path, template: Result, count: int) -> None:
     configs = []
-    for method in sorted(set(options("method")) - {"sgd", "joint"} | {"er_las_cba", "er_ace_cba"}):
+    for method in METHODS:
         base, adapted = method.removesuffix("_cba"), method.endswith("_cba")
         settings = check(compose("data=cifar100", f"method={base}", f"cba.enabled={adapted}"))
         for slots, blur in itertools.product((500, 2000, 5000), (0.0, 30.0)):

@@ -141,6 +141,7 @@ def test_every_shipped_file_loads(group):
         "arrays": ["data.root=a.npz"],
         "huggingface": ["data.root=lab/birds"],
         "folder": ["data.root=photos"],
+        "pretrained": ["data.root=photos"],
         "timm": ["backbone.name=resnet18"],
         "custom": [f"{group}._target_=torch.nn.Flatten"],
     }

@@ -45,6 +45,7 @@ def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
         ), result.name
 
 
+@pytest.mark.slow
 def test_the_tables_are_those_of_the_stored_results():
     text = "\n".join(page.read_text("utf-8") for page in tables.PAGES)
     assert tables.fill(text, []) != text
@@ -53,5 +54,5 @@ def test_the_tables_are_those_of_the_stored_results():
 
 def test_the_best_recipe_passes_no_more_images_than_its_budget():
     (recipe,) = selections.best(selections.load_groups(selections.RESULTS))
-    assert max(recipe.values("backward").values()) <= 100_000
-    assert max(recipe.values("forward").values()) <= 125_000
+    assert recipe.values("backward").max() <= 100_000
+    assert recipe.values("forward").max() <= 125_000

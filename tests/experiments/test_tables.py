@@ -3,11 +3,10 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from cba_lightning import compose
 from cba_lightning.config.checks import check
 from cba_lightning.training.plan import stored_settings
 from experiments import figure, selections, tables
-from tests.support import train
+from tests.support import settings_for, train
 
 VALIDATED = "experiment=best data.validation=0.1 backbone.width=16"
 ACCURACIES = {
@@ -31,7 +30,7 @@ def groups(tiny, tmp_path_factory):
     results = tmp_path_factory.mktemp("results")
     for index, (overrides, accuracies) in enumerate(ACCURACIES.items()):
         for seed, acc in enumerate(accuracies):
-            config = stored_settings(check(compose(*overrides.split(), f"seed={seed}")))
+            config = stored_settings(check(settings_for(*overrides.split(), f"seed={seed}")))
             readouts = {
                 name: {"acc": acc + points, "fm": None}
                 for points, name in enumerate(tables._READOUT_STEPS, start=-4)
@@ -43,8 +42,8 @@ def groups(tiny, tmp_path_factory):
 
 
 def at_full_size(group):
-    images = (100_000 if group.settings["data"] == "tinyimagenet" else 50_000, 10_000)
-    return replace(group, runs=[replace(run, images=images) for run in group.runs])
+    images = 100_000 if group.settings["data"] == "tinyimagenet" else 50_000
+    return replace(group, runs=group.runs.assign(train_images=images, test_images=10_000))
 
 
 def lines(name, groups):
@@ -77,8 +76,8 @@ def test_a_run_stands_beside_its_published_cell_and_apart_from_its_readout(group
 
 def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
     group = selections.reproduction(groups)[0]
-    devices = ["H100, bf16", "CPU, fp32", "H100, bf16"]
-    runs = [replace(group.runs[0], seed=seed, device=name) for seed, name in enumerate(devices)]
+    devices = {"device": ["H100", "CPU", "H100"], "precision_used": ["bf16", "fp32", "bf16"]}
+    runs = group.runs.iloc[[0] * 3].reset_index().assign(**devices)
     (row,) = rows("reproduction", [replace(group, runs=runs)])
     assert row[-1] == "CPU, fp32; H100, bf16"
 
@@ -87,7 +86,7 @@ def test_final_accuracies_by_task_have_a_table_for_each_setting_that_the_paper_g
     def with_two_seeds(group):
         tasks = int(group.settings["stream.tasks"])
         finals = [list(range(tasks)), list(range(1, tasks + 1))]
-        runs = [replace(group.runs[0], seed=s, matrix=[[0], row]) for s, row in enumerate(finals)]
+        runs = group.runs.iloc[[0, 0]].assign(accuracy_matrix=[[[0], row] for row in finals])
         return replace(group, runs=runs)
 
     text = "\n".join(lines("per_task", [with_two_seeds(group) for group in groups]))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 
 
 def first_losses(result):
-    return [row["loss/total"] for row in result.curves[:5]]
+    return [row.get("loss/total", result.acc) for row in result.curves[:5]]  # SLDA has no loss.
 
 
 @pytest.mark.parametrize("settings", each_method("er_cba augment=strong"))

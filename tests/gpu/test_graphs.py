@@ -129,8 +129,6 @@ class Clipping(Callback):
 )
 @pytest.mark.slow
 def test_any_other_run_is_eager_and_says_why(on_gpu, made, caplog, settings, reason):
-    if "timm" in settings:
-        pytest.importorskip("timm")
     settings = [one for one in on_gpu if "width" not in one] + settings.split()
     train(*settings, "graphs=true", "trainer.max_steps=1")
     assert reason in caplog.text

@@ -16,6 +16,7 @@ NONDETERMINISTIC = {
     "_adaptive_avg_pool2d_backward",
     "adaptive_max_pool2d_backward",
     "grid_sampler_2d_backward",
+    "upsample_bilinear2d_backward",
 }
 
 
@@ -43,6 +44,8 @@ def costs(card, *settings):
 
 # CLSER's teachers read the draw before the outer step chooses. A policy may read the batch.
 SEND_TWICE = {"method=clser_cba", "memory=balanced"}
+# The later rivals choose views of batches that they have read, and each view is sent on its own.
+TRANSFERS = {"scr": 2, "mkd": 2, "pcr": 3, "mose": 5, "ocm": 5, "onpro": 5}
 
 
 @pytest.mark.parametrize(
@@ -55,11 +58,13 @@ SEND_TWICE = {"method=clser_cba", "memory=balanced"}
 )
 def test_a_step_never_waits_and_sends_its_choices_at_once(stand_in, on_gpu, settings):
     waits, transfers = costs(stand_in, *on_gpu, *settings)
-    assert waits == {}
+    name = settings[0].removeprefix("method=")
+    # OnPro reads its prototypes, from the second task on.
+    assert waits.total() == (6 if name == "onpro" else 0)
     # RAR sends each geometric operation's table once, when it is first drawn.
     usual = min(transfers) if "rar" in settings[0] else max(transfers)
-    assert usual == (2 if SEND_TWICE.intersection(settings) else 1)
-    assert "convolution_backward" in stand_in.operators
+    assert usual == TRANSFERS.get(name, 2 if SEND_TWICE.intersection(settings) else 1)
+    assert ("convolution_backward" in stand_in.operators) == (name != "slda")
     assert not stand_in.operators & NONDETERMINISTIC
 
 

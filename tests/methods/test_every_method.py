@@ -23,6 +23,7 @@ from tests.support import (
 PAPERS_RULE = "stream.drop_last=true"
 STORED = Path(__file__).with_name("stored_losses.json")
 NEED_BOUNDARIES = {"ssil", "icarl", "lucir", "bic"}
+WITHOUT_BUFFER = {"sgd", "joint", "slda"}
 every_method = pytest.mark.parametrize("name", METHODS)
 
 
@@ -32,10 +33,11 @@ def quick(tiny, name):
     return (*tiny, f"method={name}", *shorter.get(name, []))
 
 
-@every_method
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "slda"])
 def test_losses_are_the_stored_ones(quick, name):
     """After a change that is meant to move them, run this with STORE_LOSSES=1."""
-    losses = [row["loss/total"] for row in train(*quick, "log_every=1", PAPERS_RULE).curves]
+    curves = train(*quick, "log_every=1", PAPERS_RULE).curves
+    losses = [row["loss/total"] for row in curves if "loss/total" in row]
     if os.environ.get("STORE_LOSSES"):
         stored = json.loads(STORED.read_text()) | {name: [round(loss, 6) for loss in losses]}
         lines = [f' "{key}": {value}' for key, value in sorted(stored.items())]
@@ -47,7 +49,7 @@ def test_losses_are_the_stored_ones(quick, name):
 @every_method
 def test_evaluation_and_logging_leave_training_alone(quick, name):
     watching = [["eval.every=1", "eval.batch_size=5"], ["eval.every=5", "wandb.mode=offline"]]
-    if name not in ("sgd", "joint"):
+    if name not in WITHOUT_BUFFER:
         watching[0].append("eval.readouts=[average+discriminant,batchnorm,nearest_mean]")
     unwatched = train(*quick, "eval.every=0")
     assert unwatched.anytime is None
@@ -58,7 +60,7 @@ def test_evaluation_and_logging_leave_training_alone(quick, name):
 @pytest.mark.slow
 @every_method
 def test_resuming_gives_the_unbroken_run(quick, name, monkeypatch):
-    readouts = [] if name in ("sgd", "joint") else ["eval.readouts=[average+nearest_mean]"]
+    readouts = [] if name in WITHOUT_BUFFER else ["eval.readouts=[average+nearest_mean]"]
     config = compose(*quick, *readouts, "optimizer=adamw")
     unbroken = run(config)
     # In a task, on its last step, and on the next one's first.
@@ -152,7 +154,8 @@ def test_learns_digits(name):
 
 
 @pytest.mark.slow
-@every_method
+# These pass each image from 4 to 32 times, which would take minutes.
+@pytest.mark.parametrize("name", [n for n in METHODS if n not in ("scr", "mose", "ocm", "onpro")])
 def test_runs_on_the_cifar100_subset(name):
     source = ("data=cifar100", f"data.root='{shared('data')}'")
     shorter = ["method.tuning_epochs=2"] * (name == "lucir")

@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from cba_lightning import BiasAdaptor, Learner, compose
+from cba_lightning import BiasAdaptor, Learner
 from cba_lightning.config.checks import check
 from cba_lightning.config.targets import build as build_part
 from cba_lightning.stream.tasks import split_classes
+from tests.support import settings_for
 
 REFERENCE = json.loads(Path(__file__).with_name("reference_steps.json").read_text())
 TASKS = split_classes(8, 4)
@@ -46,7 +47,7 @@ def assert_matches(actual, expected):
 
 def build(name, given):
     authors_form = ["method.sum_classes=false"] if name == "icarl" else []
-    config = check(compose(f"method={name}", *authors_form))
+    config = check(settings_for(f"method={name}", *authors_form))
     draws = [given[role] for role in DRAWS if role in given]
     rows = [row for batch in [given["stream"], *draws] for row in batch["features"]]
     adaptor = BiasAdaptor(8, width=6, lr=0.01) if config.cba["enabled"] else None

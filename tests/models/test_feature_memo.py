@@ -7,7 +7,7 @@ from cba_lightning.models.convnet import ConvNet
 from cba_lightning.models.feature_memo import FeatureMemo
 from tests.support import outcome, signal_after, train
 
-TRAIN, TEST, SIZING = 60, 24, 2
+TRAIN, TEST, SIZING, COUNTING = 60, 24, 2, 1
 
 
 @pytest.fixture
@@ -29,12 +29,12 @@ def frozen(tiny):
 
 def test_without_augmentation_a_run_is_one_pass_over_the_data(frozen, encoded):
     train(*frozen, "method=der_cba", "augment=none")
-    assert sum(encoded) == TRAIN + TEST + SIZING
+    assert sum(encoded) == TRAIN + TEST + SIZING + COUNTING
 
 
 def test_with_augmentation_each_test_image_is_still_encoded_once(frozen, encoded):
     result = train(*frozen, "method=er")
-    assert sum(encoded) == result.cost["forward"] + TEST + SIZING
+    assert sum(encoded) == result.cost["forward"] + TEST + SIZING + COUNTING
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_resume_is_exact_and_encodes_nothing_again(frozen, encoded, monkeypatc
     with pytest.raises(SystemExit):
         train(*frozen, "augment=none")
     assert outcome(train(*frozen, "augment=none")) == outcome(unbroken)
-    assert sum(encoded) == TRAIN + TEST + 2 * SIZING
+    assert sum(encoded) == TRAIN + TEST + 2 * SIZING + COUNTING
 
 
 def test_it_follows_the_network_and_keeps_to_its_capacity():

@@ -12,15 +12,17 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from cba_lightning import compose
+from cba_lightning import load_results
 from cba_lightning.config.checks import check
 from cba_lightning.report import formats
 from cba_lightning.report.__main__ import main
 from cba_lightning.report.collect import collect
-from cba_lightning.report.grouping import pool
-from cba_lightning.report.mosaic import mosaic
+from cba_lightning.report.drawing import heat_maps
+from cba_lightning.report.figures import plots
+from cba_lightning.report.grouping import arrange, pool
+from cba_lightning.report.names import Names
 from cba_lightning.report.published import published
-from tests.support import train
+from tests.support import settings_for, train
 
 ODD_NAMES = ["<b>x</b>", "=1+1", "a_b&c%", "[$x^2$]|\\é猫"]
 
@@ -35,7 +37,7 @@ def add(template):
     """Writes a real result again, under other settings and with chosen accuracies."""
 
     def add(overrides, accuracies, **changes):
-        config = dataclasses.asdict(check(compose("data=cifar100", *overrides.split())))
+        config = dataclasses.asdict(check(settings_for("data=cifar100", *overrides.split())))
         del config["grids"]
         for seed, acc in (
             accuracies.items() if isinstance(accuracies, dict) else enumerate(accuracies)
@@ -54,7 +56,7 @@ def add(template):
 @pytest.fixture
 def cells(monkeypatch):
     """The summary's ACC cells, by row, baseline and column. Figures have a test of their own."""
-    monkeypatch.setattr("cba_lightning.report.output.plots", lambda groups: [])
+    monkeypatch.setattr("cba_lightning.report.output.plots", lambda groups, names: [])
 
     def cells(*arguments):
         main(["runs", *arguments])
@@ -82,7 +84,7 @@ def test_means_and_gains_paired_by_seed(add, cells, capsys):
 
     markdown = Path("report/tables/summary.md").read_text()
     assert markdown.count("**") == 4
-    assert "| er_cba | **42.00** ± 39.24 (n=4) | **58.00**" in markdown
+    assert "| ER-CBA | **42.00** ± 39.24 (n=4) | **58.00**" in markdown
     with open("report/runs.csv") as file:
         assert sorted(float(row["acc"]) for row in csv.DictReader(file))[:3] == [10, 11, 20]
 
@@ -157,7 +159,7 @@ def test_a_gain_over_another_protocol_must_be_asked_for_and_is_marked(add, cells
     add(f"method=er_cba {change}", [20.0])
     assert [key[1] for key in cells()] == ["", ""]
     assert [key[1][:2] for key in cells("--baseline", "er")] == ["", "", "er"]
-    assert "Not on the same stream as the baseline: er_cba" in notes()
+    assert "Not on the same stream as the baseline: ER-CBA" in notes()
 
 
 def test_pooled_precisions_and_methods_that_are_not_online_are_noted(add, cells, template):
@@ -165,7 +167,7 @@ def test_pooled_precisions_and_methods_that_are_not_online_are_noted(add, cells,
     add("method=er", {1: 20.0}, environment=template.environment | {"precision": "bf16"})
     add("method=der method.name=mine", [5.0], strictly_online=False)
     assert [row["seeds"] for row in cells().values()] == ["2", "1"]
-    assert "fp32 and in bf16 are pooled in: er." in notes()
+    assert "fp32 and in bf16 are pooled in: ER." in notes()
     assert "Not strictly online: mine." in notes()
 
 
@@ -188,29 +190,98 @@ def test_a_report_replaces_only_what_a_report_wrote(add, cells):
 
 
 def test_a_true_zero_is_printed_in_a_matrix():
-    figure = mosaic([("", np.array([[0.0, np.nan], [0.4, 50]]), ["1", "2"])], "", "", "", top=100)
-    assert [text.get_text() for text in figure.axes[0].texts] == ["", "0", "0", "50"]
+    figure = heat_maps([("", np.array([[0.0, np.nan], [0.4, 50]]), ["1", "2"])], "", "", "")
+    assert [text.get_text() for text in figure.axes[0].texts] == ["0", "0", "50"]
 
 
-def test_a_usual_value_is_said_once_and_the_exception_is_labelled(add, cells):
-    for overrides in ("method=er", "method=der", "method=rar", "method=rar optimizer.lr=0.1"):
+def test_a_label_has_what_tells_a_methods_rows_apart_and_a_table_has_the_rest(add, cells):
+    for overrides in ("method=er optimizer=adam", "method=rar", "method=rar optimizer.lr=0.1"):
         add(overrides, [10.0])
-    assert [key[0] for key in cells()] == ["er", "der", "rar", "rar (optimizer.lr=0.1)"]
-    assert "otherwise: optimizer.lr=0.03." in Path("report/tables/summary.md").read_text()
+    add("method=rar buffer=200 backbone.width=16", [10.0])
+    lower, higher = (f"rar (optimizer.lr={rate})" for rate in (0.03, 0.1))
+    assert [key[0] for key in cells()] == [lower, "er", lower, higher]
+    assert "also differ in backbone.width, optimizer.lr, optimizer." in notes()
+    assert (
+        "| ER | CIFAR-100, 5,000 slots | 64 | 0.001 | adam |"
+        in Path("report/tables/settings.md").read_text()
+    )
 
 
-def test_a_difference_between_columns_is_noted(add, cells):
-    add("method=er buffer=200 backbone.width=16", [10.0])
-    add("method=er", [20.0])
-    assert [key[0] for key in cells()] == ["er", "er"]
-    assert "buffer=200 also has backbone.width=16" in Path("report/tables/summary.md").read_text()
+def test_a_table_for_a_paper(add, cells):
+    for overrides in (
+        "method=er",
+        "method=der",
+        "method=der_cba",
+        "method=rar_cba method.name=mine",
+    ):
+        add(overrides, [10.0, 12.0], **FULL)
+    names = ("--names", "mine=Ours", "cifar100=C-100", "--order", "mine_cba,der")
+    plain = ("--no-gains", "--no-published", "--metrics", "acc")
+    table = cells(*names, *plain, "--caption", "100% online", "--label", "tab:main")
+    assert [key[0] for key in table] == ["mine_cba", "der", "der_cba", "er"]
+    latex = Path("report/tables/summary.tex").read_text()
+    rows = [line for line in latex.splitlines() if line.startswith(("Ours", "DER", "ER"))]
+    cell = r" & \textbf{11.00}{\scriptsize $\pm$ 1.41} \\"
+    assert rows == [name + cell for name in ("Ours-CBA", "DER++", "DER++-CBA", "ER")]
+    assert "\\caption{100\\% online.}\n\\label{tab:main}" in latex
+    assert latex.count("over 2 seeds") == 1
+    assert "C-100" in Path("report/tables/tasks-1.tex").read_text()
+    for arguments, message in [
+        (["--names", "er=DER++"], "Two rows would both be called DER"),
+        (["--names", "mien=Ours"], "Did you mean mine"),
+        (["--order", "mien_cba"], "Did you mean mine_cba"),
+        (["--label", "a}b"], "only letters"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            cells(*arguments)
+
+
+def test_a_figure_that_was_not_stored_shows_a_dash(add, cells, template):
+    cost = {name: value for name, value in template.cost.items() if name != "flops"}
+    add("method=er", [10.0], ece=None, cost=cost)
+    add("method=der", [20.0], ece=7.0, cost=cost | {"flops": 3e12})
+    cells("--metrics", "acc,ece,flops,fwt")
+    assert "| ER | 10.00 | - | - | - |\n| DER++ | **20.00** | 7.00 | 3.00 | - |" in notes()
+
+
+def test_the_frame_has_a_row_for_each_run(add):
+    add("method=er optimizer.lr=0.1", [10.0, 12.0])
+    add("method=der_cba buffer=200", [20.0])
+    frame = load_results("runs")
+    assert frame.groupby("method")["acc"].mean().to_dict() == {"der_cba": 20, "er": 11}
+    assert frame.query("buffer > 300 and `optimizer.lr` > 0.05")["seed"].tolist() == [0, 1]
+    assert frame["method.logit_weight"].isna().tolist() == [True, True, False]
+    Path("empty").mkdir()
+    assert load_results("empty")["acc"].empty
+
+
+def test_each_swept_number_has_a_figure_and_the_curves_have_the_tasks_ends(add, template):
+    for rate, accuracies in {0.01: [10.0, 12.0], 0.1: [30.0, 32.0]}.items():
+        for method in ("er", "der"):
+            add(f"method={method} optimizer.lr={rate}", accuracies)
+    figures = {p.name: p.figure for p in plots(arrange(pool(load_results())), Names(papers=True))}
+    (axes,) = figures["optimizer.lr-1"].axes
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[0.01, 11], [0.1, 31]]] * 2
+    assert [text.get_text() for text in axes.get_legend().texts] == ["ER", "DER++"]
+    assert [line.get_xdata()[0] for line in figures["anytime-1"].axes[0].lines[:2]] == [20, 40]
+    point = figures["cost-1"].axes[0].lines[0].get_xydata()
+    assert point.tolist() == [[template.cost["flops"] / 1e12, 31]]
+
+
+def test_a_random_search_gets_a_point_for_each_trial(add):
+    for rate, momentum, acc in [(0.02, 0.3, 10.0), (0.005, 0.8, 20.0)]:
+        add(f"method=er optimizer.lr={rate} optimizer.momentum={momentum}", [acc])
+    figures = {p.name: p.figure for p in plots(arrange(pool(load_results())), Names())}
+    (points,) = figures["optimizer.lr-1"].axes[0].lines
+    assert points.get_xydata().tolist() == [[0.005, 20], [0.02, 10]]
+    assert (points.get_linestyle(), "optimizer.momentum-1" in figures) == ("None", True)
 
 
 def test_a_class_order_that_follows_the_seed_is_pooled(add):
     add("method=er stream.class_order=seed", [1.0, 2.0])
     add("method=er stream.class_order=5", {5: 3.0})
     add("method=er stream.class_order=1", [4.0, 5.0])
-    assert sorted([*g.values("acc").values()] for g in pool(collect([Path("runs")])[0])) == [
+    assert sorted([*g.values("acc")] for g in pool(collect([Path("runs")])[0])) == [
         [1, 2, 3],
         [4, 5],
     ]
@@ -262,17 +333,35 @@ FULL = {"images": {"train": 50_000, "test": 10_000}}
         ("method=er_ace logger=csv", 26.54),
         ("method=clser", 23.18),
         ("method=er eval.predict=average", None),
+        ("method=er protocol=mai", 21.0),
+        ("method=er protocol=mai eval.predict=unit+nearest_mean buffer=1000", 16.8),
+        ("method=er protocol=mai eval.predict=nearest_mean", None),
+        ("method=er protocol=mai stream.tasks=20 stream.class_order=seed", 17.0),
+        ("method=er protocol=mai stream.tasks=20", None),
+        ("method=er protocol=mai augment=strong", None),
+        ("method=er_cba protocol=mai", None),
+        ("method=mir protocol=mai", 21.6),
+        ("method=scr protocol=mai", 37.8),
+        ("method=scr protocol=mai method.review_lr=0", None),
+        ("method=scr", None),
+        ("method=er protocol=mkd", 38.05),
+        ("method=mkd protocol=mkd", 52.10),
+        ("method=mkd protocol=mose", None),
+        ("method=mose protocol=mose", 54.57),
+        ("method=mose protocol=mose method.predict=moe", 55.59),
+        ("method=ocm protocol=ocm", 42.4),
+        ("method=onpro protocol=onpro data=cifar10", 72.6),
     ],
 )
 def test_published_value_stands_only_beside_the_papers_settings(add, overrides, acc):
     add(overrides, [1.0], **FULL)
     (group,) = pool(collect([Path("runs")])[0])
-    assert published(group).get("acc") == acc
+    assert published(group).figures.get("acc") == acc
 
 
 def test_published_value_does_not_stand_beside_an_edited_method(add):
     add("method=der", [1.0], code={"cba_lightning.methods.der": "0123456789abcdef"}, **FULL)
-    assert published(*pool(collect([Path("runs")])[0])) == {}
+    assert published(*pool(collect([Path("runs")])[0])).figures == {}
 
 
 def test_published_value_is_shown_but_not_beside_a_subset(add, cells):
@@ -280,6 +369,15 @@ def test_published_value_is_shown_but_not_beside_a_subset(add, cells):
     add("method=der", [1.0])
     assert [row["published"] for row in cells().values()] == ["22.73", ""]
     assert "paper 19.26" in Path("report/tables/tasks-1.md").read_text()
+
+
+def test_a_second_hand_value_is_marked_and_has_its_source(add, cells):
+    add("method=scr protocol=mai", [1.0], **FULL)
+    assert [(row["published"], row["second_hand"]) for row in cells().values()] == [
+        ("37.8", "True")
+    ]
+    assert "paper 37.80†" in notes()
+    assert "SCR, arXiv 2103.13885v3, Table 1. † Second-hand" in notes()
 
 
 def test_failed_unfinished_unreadable_and_copied_runs_are_listed(add, cells, capsys):
@@ -341,11 +439,11 @@ def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
     page = Page((odd_report / "index.html").read_text())
     assert set(ODD_NAMES) <= set(page.texts)
     assert not page.tags & {"b", "script", "link"}
-    names = [f"{kind}-{n}" for kind in ("anytime", "matrices", "confusion") for n in (1, 2)]
+    names = [f"{kind}-{n}" for kind in ("anytime", "cost", "matrices", "confusion") for n in (1, 2)]
     for name in [*names, "buffer-1"]:
         assert (odd_report / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (odd_report / f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
-    assert [link[:10] for link in page.links if link[0] != "#"] == ["data:image"] * 7
+    assert [link[:10] for link in page.links if link[0] != "#"] == ["data:image"] * 9
     for file in odd_report.rglob("*.csv"):
         with file.open(newline="") as opened:
             cells = [cell for row in csv.reader(opened) for cell in row]
@@ -356,7 +454,7 @@ def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
     (odd_report / "figures/mine.png").touch()
     main(["runs", "--where", "buffer=200"])
     left = {file.stem for file in odd_report.glob("figures/*")}
-    assert left == {"anytime-1", "matrices-1", "confusion-1", "mine"}
+    assert left == {"anytime-1", "cost-1", "matrices-1", "confusion-1", "mine"}
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from cba_lightning import UserError, compose, load_classifier, load_result
+from cba_lightning import UserError, load_classifier, load_result
 from cba_lightning.config.checks import check
 from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.learner import Learner
 from cba_lightning.runs.identity import run_name
 from cba_lightning.training.plan import plan_run
-from tests.support import COLOURS, ROOT, outcome, train, write_colour_classes
+from tests.support import COLOURS, ROOT, outcome, settings_for, train, write_colour_classes
 
 
 def plan(*overrides, config_dir=None):
-    config = check(compose("data=digits", *overrides, config_dir=config_dir))
+    config = check(settings_for("data=digits", *overrides, config_dir=config_dir))
     return plan_run(config, open_dataset(config.data))
 
 
@@ -74,7 +74,7 @@ def test_the_published_results_keep_their_names():
 def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch):
     first = train(*tiny)
     files = sorted(file.name for file in first.folder.glob("[!.]*"))
-    assert files == ["predictor.safetensors", "result.json"]
+    assert files == ["predictor.safetensors", "result.json", "state.pt"]
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "learn", lambda *_: pytest.fail("trained again"))
         assert train(*tiny) == first

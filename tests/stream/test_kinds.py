@@ -15,6 +15,7 @@ from cba_lightning.datasets.hold_out import long_tail
 from cba_lightning.datasets.images import Dataset, ImageSet
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import arrange, pool
+from cba_lightning.report.names import Names
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.kinds import Classes, Domains
 from cba_lightning.stream.si_blurry import SiBlurry
@@ -226,7 +227,7 @@ def test_a_stream_of_ones_own_and_the_reports_columns(tiny):
     assert "recurring" in result.code
     train(*tiny)
     train(*tiny, "stream.imbalance=0.5")
-    columns = {group.column for group in arrange(pool(collect([Path("runs")])[0]), None, None)}
+    columns = {group.column(Names()) for group in arrange(pool(collect([Path("runs")])[0]))}
     assert columns == {
         f"folder, {middle}buffer=12"
         for middle in ("", "stream=recurring, ", "stream.imbalance=0.5, ")

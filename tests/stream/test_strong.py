@@ -52,8 +52,12 @@ def test_choices_have_the_specified_distributions():
     assert not Strong(flip=False).choose(50, 8, 8, np.random.default_rng(0)).mirrored.any()
 
 
+# The later rivals train on plain images too. Their views have tests of their own.
+WITH_VIEWS = ("scr", "pcr", "mkd", "mose", "ocm", "onpro")
+
+
 @pytest.mark.parametrize(
-    "name", [name for name in METHODS if name not in ("rar", "rar_cba", "er", "der", "clser")]
+    "name", sorted(set(METHODS) - {"rar", "rar_cba", "er", "der", "clser", *WITH_VIEWS})
 )
 @pytest.mark.slow
 def test_every_method_takes_the_chosen_augmentation(tiny, name):
@@ -72,6 +76,21 @@ def test_every_method_takes_the_chosen_augmentation(tiny, name):
 
     assert share_of_untouched_images("none") == 1
     assert share_of_untouched_images("strong") < 0.1
+
+
+@pytest.mark.parametrize("name", WITH_VIEWS)
+@pytest.mark.slow
+def test_half_of_a_later_rivals_rows_are_views_by_the_chosen_augmentation(tiny, name):
+    learner, data = assembled(*tiny, f"method={name}", f"augment._target_={__name__}.Blackening")
+    fit(learner, list(data.stream)[:6])
+    batches = learner.prepare(*data.stream[6].load(learner.buffer), data.stream[6].task).inner
+    images = torch.cat([batch.images for key, batch in batches.items() if key != "ce"])
+    assert 2 * int((images.flatten(1).amax(dim=1) == 0).sum()) == len(images)
+
+
+class Blackening:
+    def __call__(self, images, rng):
+        return 0 * images
 
 
 @pytest.mark.parametrize("augment", ["none", "strong"])

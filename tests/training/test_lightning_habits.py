@@ -148,7 +148,7 @@ def test_a_shortened_run_spares_the_whole_ones_files_and_keeps_its_log(tiny, mon
         assert train(*tiny, f"seed={seed}", "+trainer.max_steps=3", "logger=csv") is None
     assert {file: file.read_bytes() for file in before} == before
     runs, problems = collect([Path("runs")])
-    assert ([one.folder for one in runs], len(problems)) == ([finished.folder], 1)
+    assert ([*runs["folder"]], len(problems)) == ([str(finished.folder)], 1)
     assert len(list(Path("runs").glob("*/csv/*/metrics.csv"))) == 2
 
 

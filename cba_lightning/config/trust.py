@@ -1,0 +1,53 @@
+"""A file builds built-in classes from plain values, and any other only if the caller names it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cba_lightning.config.schema import PARTS
+from cba_lightning.config.store import CONF
+from cba_lightning.errors import UserError
+
+Trust = Iterable[Any] | str | type  # Classes, or their import paths.
+
+
+def check_trust(file: Path, parts: dict[str, Any], trust: Trust) -> None:
+    """`parts` are the file's settings that would be built, by group."""
+    trusted = [trust] if isinstance(trust, str | type) else list(trust)
+    names = {
+        one if isinstance(one, str) else f"{one.__module__}.{one.__qualname__}" for one in trusted
+    }
+    wanted = [name for group, options in parts.items() for name in foreign(file, group, options)]
+    if untrusted := [name for name in wanted if not {name, name.replace(":", ".")} & names]:
+        raise UserError(
+            f"{file} would run {', '.join(untrusted)}, which is not built in. If you trust that "
+            f"code, load it with trust={untrusted}, or give predict --trust {','.join(untrusted)}."
+        )
+
+
+def foreign(file: Path, group: str, options: Any) -> list[str]:
+    """The classes that these settings name, at any depth, but for a built-in one of the group."""
+    if isinstance(options, dict) and options.get("_target_") in (None, *_built_in(group)):
+        options = [*options.items()]
+    return [str(target) for target in _targets(file, options)]
+
+
+@cache
+def _built_in(group: str) -> list[str]:
+    base = PARTS.get(group, {}).get("schema")
+    declared = [kind._target_ for kind in (base, *base.kinds())] if base else []
+    files = "\n".join(file.read_text("utf-8") for file in (CONF / group).glob("*.yaml"))
+    return declared + re.findall(r"_target_: (cba_lightning\.\S+)", files)
+
+
+def _targets(file: Path, value: Any) -> Iterator[Any]:
+    if isinstance(value, str) and "${" in value:  # Hydra would call a resolver, or read a variable.
+        raise UserError(f"{file} holds {value!r}, where it should have only plain values.")
+    if isinstance(value, dict):
+        yield from [value["_target_"]] if "_target_" in value else []
+        value = [*value.items()]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _targets(file, item)

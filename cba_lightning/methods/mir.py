@@ -1,0 +1,45 @@
+"""Maximally Interfered Retrieval (Aljundi et al., 2019), in the form of Mai et al.'s survey."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from cba_lightning.methods.batches import Batch, Step
+from cba_lightning.methods.er import ER
+from cba_lightning.methods.traits import Traits
+from cba_lightning.models.batchnorm import frozen_statistics
+from cba_lightning.settings import setting
+
+
+@dataclass(eq=False)
+class MIR(ER):
+    traits = Traits(capture="once")
+
+    candidates: int | None = setting(None, "to choose the draw from; else five draws", least=1)
+    virtual_lr: float = setting(0.03, "of the virtual SGD step; as optimizer.lr", above=0)
+
+    def _choose_replay(self, step: Step, stream: Batch) -> Batch | None:
+        candidates = step.draw(self.candidates or 5 * step.draw_size)
+        if candidates is None:
+            return None
+        rise = self.interference(stream, candidates)
+        return candidates[rise.topk(min(step.draw_size, len(candidates))).indices]
+
+    def interference(self, stream: Batch, candidates: Batch) -> Tensor:
+        """How far each candidate's loss would rise after an SGD step on the stream batch."""
+        model = self.model
+        weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        with frozen_statistics(model):
+            loss = F.cross_entropy(model(stream.images), stream.labels)
+            gradients = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
+            with torch.no_grad():
+                moved = torch._foreach_add([*weights.values()], gradients, alpha=-self.virtual_lr)
+                virtual = dict(zip(weights, moved, strict=True))
+                after = functional_call(model, virtual, candidates.images)
+        with torch.no_grad():
+            before = model(candidates.images)  # As the authors', it moves the running statistics.
+        losses = (F.cross_entropy(z, candidates.labels, reduction="none") for z in (after, before))
+        return torch.sub(*losses)

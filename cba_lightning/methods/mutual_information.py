@@ -1,0 +1,93 @@
+"""What OCM and OnPro share: sixteen variants of each image, and a contrast between them.
+
+A batch's *rows* are all its images in each variant in turn, and then a view of each of those.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from cba_lightning.methods.base import Method
+from cba_lightning.methods.batches import Batch, Output, Step
+from cba_lightning.methods.seen import SeenClasses
+from cba_lightning.settings import setting
+
+_TINY = 1e-8  # It bounds the loss of a pair, so it is part of the method.
+
+
+@dataclass(eq=False)
+class MutualInformation(Method):
+    variants: ClassVar[int] = 16
+
+    temperature: float = setting(0.07, "of the contrast", above=0)
+    projection_size: int = setting(128, "at most the backbone's features", least=1)
+    later_scale: float = setting(1.0, "of similarities, from task 1; 0.5 for CIFAR-10", above=0)
+    draw_per_class: int = setting(7, "the most images replayed for each class seen", least=1)
+
+    def setup(self) -> None:
+        size = self.context.feature_size
+        self.projection = nn.Linear(size, min(self.projection_size, size))
+        self.seen = SeenClasses(self.context.classes)
+
+    @abstractmethod
+    def unit(self, rows: Tensor) -> Tensor:
+        """Each row at length 1."""
+
+    def draw_size(self, step: Step) -> int:
+        seen = self.seen.add(step.host_labels)
+        return min(
+            step.draw_size, self.draw_per_class * seen if self.task.index else step.draw_size
+        )
+
+    def rows(self, step: Step, batch: Batch, numbers: Tensor | None = None) -> Batch:
+        """`numbers` stand in the tags for the labels."""
+        images, count = variants_of(batch.images), len(batch)
+        variant = torch.arange(self.variants * count, device=images.device) // count
+        numbers = batch.labels if numbers is None else numbers
+        tags = torch.stack([numbers.repeat(self.variants).double(), variant.double()], dim=1)
+        spare = self.context.feature_size - self.projection.out_features
+        offset = variant.new_full((2 * len(images),), int(step.rng.integers(max(1, spare))))
+        return Batch(
+            torch.cat([images, step.augment(images)]),
+            batch.labels.repeat(2 * self.variants),
+            {"tags": tags.repeat(2, 1), "offset": offset},
+        )
+
+    def stream_term(self, rows: Output, points: Tensor) -> Tensor:
+        losses = self.pair_losses(self._similarity(rows, points), with_itself=False)
+        half = len(losses) // 2
+        between_views = torch.cat([losses.diagonal(half), losses.diagonal(-half)]).mean()
+        return 2 * of_positives(losses, rows.extras["tags"]) + between_views
+
+    def replay_term(self, rows: Output, points: Tensor) -> Tensor:
+        return of_positives(self.pair_losses(self._similarity(rows, points)), rows.extras["tags"])
+
+    def pair_losses(self, similarity: Tensor, with_itself: bool = True) -> Tensor:
+        highest = similarity.detach().amax(dim=1, keepdim=True)
+        odds = ((similarity - highest) / self.temperature).exp()
+        if not with_itself:
+            odds = odds.masked_fill(torch.eye(len(odds), dtype=torch.bool, device=odds.device), 0)
+        return -(odds / (odds.sum(dim=1, keepdim=True) + _TINY) + _TINY).log()
+
+    def _similarity(self, rows: Output, points: Tensor) -> Tensor:
+        columns = rows.extras["offset"][:1] + torch.arange(points.shape[1], device=points.device)
+        window = self.unit(rows.features).index_select(1, columns)
+        return (self.later_scale if self.task.index else 1) * points @ (points + window).T
+
+
+def of_positives(losses: Tensor, tags: Tensor) -> Tensor:
+    """The mean, over rows, of the mean loss of the pairs that share the row's tag."""
+    number, variant = tags.T
+    alike = (number[:, None] == number) & (variant[:, None] == variant)
+    return ((losses * alike).sum(dim=1) / (alike.sum(dim=1, dtype=losses.dtype) + _TINY)).mean()
+
+
+def variants_of(images: Tensor) -> Tensor:
+    """Neither, one, the other or both halves turned upside down; each in four quarter-turns."""
+    halves = images.tensor_split(2, dim=3)
+    lefts, rights = ((half, half.flip(2, 3)) for half in halves)
+    cut = [torch.cat([left, right], dim=3) for right in rights for left in lefts]
+    return torch.cat([one.rot90(turns, (2, 3)) for turns in range(4) for one in cut])

@@ -1,0 +1,21 @@
+"""Which classes the stream has brought, known on the host."""
+
+import numpy as np
+from torch import nn
+
+
+class SeenClasses(nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.mask = np.zeros(classes, dtype=bool)
+
+    def add(self, labels: np.ndarray) -> int:
+        """Returns how many there are now."""
+        self.mask[labels] = True
+        return int(self.mask.sum())
+
+    def get_extra_state(self) -> list[int]:
+        return np.flatnonzero(self.mask).tolist()
+
+    def set_extra_state(self, state: list[int]) -> None:
+        self.mask = np.isin(np.arange(len(self.mask)), state)

@@ -1,0 +1,1 @@
+"""A classifier that keeps learning in a user's own loop."""

@@ -1,0 +1,69 @@
+"""What a report calls methods, datasets and settings."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+Settings = Mapping[str, str]
+
+# In the order of a table's rows. Any other method follows them, by name.
+METHODS = {
+    "er": "ER",
+    "der": "DER++",
+    "rar": "RAR",
+    "clser": "CLSER",
+    "icarl": "iCaRL",
+    "lucir": "LUCIR",
+    "bic": "BiC",
+    "mir": "MIR",
+    "ssil": "SS-IL",
+    "scr": "SCR",
+    "er_ace": "ER-ACE",
+    "ocm": "OCM",
+    "pcr": "PCR",
+    "onpro": "OnPro",
+    "er_las": "ER-LAS",
+    "mkd": "ER+MKD",
+    "mose": "MOSE",
+    "slda": "SLDA",
+    "sgd": "SGD",
+    "joint": "Joint",
+}
+DATASETS = {
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "tinyimagenet": "Tiny-ImageNet",
+    "digits": "Digits",
+}
+
+
+@dataclass(frozen=True)
+class Names:
+    """own: a user's, by method, dataset or setting. papers: else the papers', and not as typed."""
+
+    own: Mapping[str, str] = field(default_factory=dict)
+    papers: bool = False
+
+    def of_method(self, label: str) -> str:
+        known = {**(METHODS if self.papers else {}), **self.own}
+        base = label.removesuffix("_cba")
+        if label in known or not (self.papers or base in known):
+            return known.get(label, label)
+        return known.get(base, base) + "-CBA" * (base != label)
+
+    def of_setting(self, key: str) -> str:
+        return self.own.get(key, self.own.get(short := key.removesuffix(".name"), short))
+
+    def describe(self, settings: Settings, keys: Iterable[str]) -> str:
+        return ", ".join(self._of(key, settings[key]) for key in keys if key in settings)
+
+    def _of(self, key: str, value: str) -> str:
+        if key == "method":
+            return self.of_method(value)
+        if key == "data":
+            return self.own.get(value, DATASETS.get(value, value) if self.papers else value)
+        if self.papers and key not in self.own:
+            if key == "buffer":
+                return f"{int(value):,} slots" if int(value) else "no buffer"
+            if key == "stream.blur":
+                return f"{value}% blur"
+        return f"{self.of_setting(key)}={value}"

@@ -1,0 +1,69 @@
+"""Pick each method's best settings on validation images, and write an experiment to test them."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+import yaml
+
+from cba_lightning.cli.console import refusals_exit, refuse_windows_line_ending
+from cba_lightning.errors import UserError, suggest
+from cba_lightning.evaluation.metrics import METRICS
+from cba_lightning.report.collect import collect
+from cba_lightning.select.grids import grid_for
+from cba_lightning.select.searches import cautions, searches_in
+
+_HEADER = "# @package _global_\n# Written by python -m cba_lightning.select.\n"
+
+
+def main(argv: list[str] | None = None) -> None:
+    refuse_windows_line_ending(sys.argv[1:] if argv is None else argv)
+    arguments = _parser().parse_args(argv)
+    output, metric = arguments.output, arguments.metric
+    with refusals_exit():
+        if metric not in METRICS:
+            raise UserError(f"--metric {metric} is not a metric. {suggest(metric, METRICS)}")
+        if arguments.seeds < 1:
+            raise UserError("--seeds must be at least 1.")
+        if output.suffix != ".yaml" or output.parent.name != "experiment":
+            raise UserError(f"--output {output} must be like mine/experiment/final.yaml.")
+        runs, problems = collect(arguments.runs)
+        for problem in problems:
+            print(problem, file=sys.stderr)
+        searches, folder = searches_in(runs, problems, metric), output.parent.parent
+        seeds = {"seed": f"range({arguments.seeds})"}
+        experiment = {
+            "grids": [grid_for(search.config, folder) | seeds for search in searches],
+            "tuned": [search.record for search in searches],
+        }
+        text = _HEADER + yaml.safe_dump(experiment, sort_keys=False, allow_unicode=True)
+        _write(output, text, arguments.force)
+        words = shlex.join(["--config-dir", str(folder), f"experiment={output.stem}"])
+        print(*searches, *cautions(searches), sep="\n")
+        print(f"\npython -m cba_lightning -m {words}")
+
+
+def _write(output: Path, text: str, force: bool) -> None:
+    try:
+        if output.exists() and not force and output.read_bytes() != text.encode():
+            raise UserError(f"{output} holds something else. --force replaces it.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(text.encode())
+    except OSError as error:
+        raise UserError(f"--output {output}: {error.strerror}.") from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m cba_lightning.select", description=__doc__)
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", help="folders of runs that have data.validation")
+    add("--output", type=Path, required=True, help="<your --config-dir>/experiment/<name>.yaml")
+    add("--metric", default="acc", help="whose mean over seeds decides (acc)")
+    add("--seeds", type=int, default=5, help="how many the experiment runs (5)")
+    add("--force", action="store_true", help="replace the file")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""From a stored run's settings back to the few words that ask for them."""
+
+import re
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from cba_lightning.cli.grid import as_overrides
+from cba_lightning.config.checks import check
+from cba_lightning.config.composition import composed
+from cba_lightning.config.own_files import use_config_dir
+from cba_lightning.config.quoting import quoted
+from cba_lightning.config.store import options
+from cba_lightning.errors import UserError, first_few
+from cba_lightning.runs.identity import defining_settings, flatten, method_label
+
+Grid = dict[str, Any]
+# The method first, as it may choose others. Any class can be put into the option beside each.
+_PARTS = {
+    "method": "er",
+    "stream": "classes",
+    "backbone": "custom",
+    "optimizer": "sgd",
+    "scheduler": "none",
+    "memory": "reservoir",
+    "augment": "crop_flip",
+}
+
+
+def grid_for(config: dict[str, Any], folder: Path) -> Grid:
+    """One job with these settings, on the test set. `folder` is the user's `--config-dir`."""
+    own, wanted = use_config_dir(folder) if folder.is_dir() else None, _settings(config)
+    grid: Grid = {"protocol": wanted["protocol"]} if wanted["protocol"] != "cba" else {}
+    grid |= {"data": wanted["data.name"]}
+    given: dict[str, Any] = {}
+    for part in _PARTS:
+        if any(given.get(key) != wanted[key] for key in _identity(part) if key in wanted):
+            grid[part], given = _option(part, config, grid, own)
+    # First what the check cannot do without. Then it knows the defaults that the classes hold.
+    needed = re.compile(r"data\..*|.*\._target_|backbone\.name")
+    grid |= _changes({k: v for k, v in wanted.items() if needed.fullmatch(k)}, given, given)
+    try:
+        grid |= {"buffer": wanted["buffer"]} | _changes(wanted, _checked(grid, own), given)
+        found = _checked(grid, own)
+        if differing := [key for key, value in wanted.items() if found.get(key) != value]:
+            raise UserError(f"{first_few(differing)} would differ.")
+    except UserError as error:
+        raise UserError(
+            f"The settings of {method_label(config)} cannot be asked for again with --config-dir "
+            f"{folder}: {error}"
+        ) from error
+    return grid
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """With where the data is, which is no part of a run's name."""
+    settings = defining_settings(config) | flatten(config["data"], "data.")
+    return {key: value for key, value in settings.items() if key not in ("seed", "data.validation")}
+
+
+def _identity(part: str) -> list[str]:
+    """The ResNets share a class."""
+    return [f"{part}._target_", *["backbone.name"] * (part == "backbone")]
+
+
+def _option(
+    part: str, config: dict[str, Any], grid: Grid, own: Path | None
+) -> tuple[str, dict[str, Any]]:
+    """The group's option that has the run's class, and the unchecked settings with it."""
+    known = options(part) + ([file.stem for file in own.glob(f"{part}/*.yaml")] if own else [])
+    likely = [method_label(config)] * (part == "method") + [config[part].get("name")]
+    for option in dict.fromkeys([*(one for one in likely if one in known), *sorted(known)]):
+        with suppress(UserError):  # A user's file that is broken, and that the run did not use.
+            given = _unchecked(grid | {part: option}, own)
+            if given[f"{part}._target_"] == config[part]["_target_"]:
+                return option, given
+    return _PARTS[part], _unchecked(grid | {part: _PARTS[part]}, own)
+
+
+def _unchecked(grid: Grid, own: Path | None) -> dict[str, Any]:
+    with composed(as_overrides(grid), own) as config:
+        settings: Any = OmegaConf.to_container(config, resolve=True)
+    return flatten(settings)
+
+
+def _checked(grid: Grid, own: Path | None) -> dict[str, Any]:
+    with composed(as_overrides(grid), own) as config:
+        return flatten(asdict(check(config, own)))
+
+
+def _changes(wanted: dict[str, Any], present: dict[str, Any], declared: Container[str]) -> Grid:
+    """Hydra wants a plus before a key that no file declares, but for a method's."""
+    return {
+        "+" * (key not in declared and not key.startswith("method.")) + key: _in_grid(value)
+        for key, value in wanted.items()
+        if key not in present or present[key] != value
+    }
+
+
+def _in_grid(value: Any) -> Any:
+    if isinstance(value, list):
+        return [value]  # A plain list would be a sweep.
+    is_plain = not isinstance(value, str) or re.fullmatch(
+        r"(?!(true|false|null|inf|nan)$)[a-z/][\w./+-]*", value, re.ASCII | re.IGNORECASE
+    )
+    return value if is_plain else quoted(value)

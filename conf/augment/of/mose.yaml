@@ -1,0 +1,2 @@
+defaults: [/augment/crop_grey@_here_, _self_]
+flip: false

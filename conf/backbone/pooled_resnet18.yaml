@@ -1,0 +1,2 @@
+defaults: [/schema/PooledResNet@_here_, _self_]
+name: pooled_resnet18

@@ -1,0 +1,9 @@
+# @package _global_
+# Every method under one protocol. protocol=, data= and buffer= choose others.
+grids:
+  - protocol: mkd
+    data: cifar100
+    buffer: 5000
+    method: [er, er_cba, der, der_cba, rar, rar_cba, clser, clser_cba, icarl, lucir, bic, mir, ssil,
+             scr, er_ace, ocm, pcr, onpro, er_las, mkd, mose, slda, sgd, joint]
+    seed: range(5)

@@ -1,0 +1,12 @@
+# @package _global_
+# What MKD, MOSE, OCM and OnPro share. data/tinyimagenet.yaml has their number of tasks.
+normalize: shared_cifar
+stream:
+  batch_size: 10
+replay:
+  batch_size: 64
+  joined: true
+cba:
+  batch_size: 64
+eval:
+  every: 150

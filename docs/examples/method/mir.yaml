@@ -1,4 +1,0 @@
-name: mir
-_target_: mir.MIR
-candidates: 128
-virtual_lr: 0.03

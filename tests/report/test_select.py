@@ -1,0 +1,189 @@
+import dataclasses
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cba_lightning import UserError, compose, load_results
+from cba_lightning.cli.grid import as_overrides
+from cba_lightning.config.checks import check
+from cba_lightning.runs.identity import defining_settings
+from cba_lightning.select.__main__ import main
+from cba_lightning.select.grids import grid_for
+from cba_lightning.training.plan import stored_settings
+from tests.support import EXAMPLES, ROOT, command, settings_for, train
+
+OUTPUT = Path("mine/experiment/final.yaml")
+
+
+@pytest.fixture(scope="module")
+def template(tiny, tmp_path_factory):
+    return train(*tiny, "data.validation=0.2", f"out={tmp_path_factory.mktemp('template')}")
+
+
+@pytest.fixture
+def add(template):
+    def add(overrides, accuracies, **changes):
+        config = stored_settings(check(settings_for("data.validation=0.1", *overrides.split())))
+        for seed, acc in enumerate(accuracies):
+            folder = Path("tuning", str(len(list(Path("tuning").glob("*")))))
+            folder.mkdir(parents=True)
+            result = dataclasses.replace(
+                template, config=config | {"seed": seed}, acc=acc, **changes
+            )
+            if acc is None:
+                status = {"state": "failed", "message": "NaN", "config": result.config}
+                (folder / "status.json").write_text(json.dumps(status))
+            else:
+                result.write(folder)
+
+    return add
+
+
+def select(*arguments):
+    main(["tuning", "--output", str(OUTPUT), *arguments])
+    return yaml.safe_load(OUTPUT.read_text())
+
+
+@pytest.mark.slow
+def test_the_best_mean_wins_for_each_method_dataset_and_buffer(add, capsys):
+    for rate, accuracies in {0.01: [10, 50], 0.03: [35, 35], 0.1: [90, None]}.items():
+        add(f"method=er optimizer.lr={rate}", accuracies)
+    for rate, acc in {0.01: 1, 0.1: 2}.items():
+        add(f"method=der_cba optimizer.lr={rate}", [acc, acc])
+        add(f"method=er buffer=200 optimizer.lr={rate}", [-acc])
+    experiment, said = select("--seeds", "2"), capsys.readouterr().out
+    shared = {"data": "cifar10", "buffer": 500, "seed": "range(2)"}
+    assert experiment["grids"] == [
+        shared | {"method": "er", "buffer": 200, "optimizer.lr": 0.01},
+        shared | {"method": "der_cba", "optimizer.lr": 0.1},
+        shared | {"method": "er"},
+    ]
+    assert experiment["tuned"][2]["over"] == {"optimizer.lr": [0.01, 0.03, 0.1]}
+    assert re.findall(r"At the edge: (.*) chose the (\w+)", said) == [
+        ("er on cifar10, buffer=200", "lowest"),
+        ("der_cba on cifar10, buffer=500", "highest"),
+    ]
+    assert "Unequal numbers of trials on cifar10, buffer=500: der_cba 2, er 3." in said
+    assert select("--seeds", "2") == experiment
+    with pytest.raises(SystemExit, match="--force replaces it"):
+        select()
+    assert select("--force")["grids"][0]["seed"] == "range(5)"
+
+
+def test_what_cannot_be_chosen_among_is_refused(add):
+    add("method=er", [10])
+    for overrides, changes, message in [
+        ("data.validation=0", {"scored_on": "test"}, "scored on the test set: tuning/1"),
+        ("data.validation=0.2", {}, "different images"),
+        ("optimizer.lr=1", {"data_fingerprint": "other"}, "different images"),
+    ]:
+        add(overrides, [20], **changes)
+        with pytest.raises(SystemExit, match=message):
+            select()
+        shutil.rmtree("tuning/1")
+    with pytest.raises(SystemExit, match="fwt is undefined"):
+        select("--metric", "fwt")
+    assert not OUTPUT.exists()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "method=hardest method.candidates=7 cba.enabled=true memory=ring optimizer=adam",
+        *(
+            pytest.param(one, marks=pytest.mark.slow)
+            for one in (
+                "protocol=ocm method=scr data=tinyimagenet optimizer.lr=1e-5 stream=si_blurry",
+                "experiment=best stream.tasks=[50,50] scheduler=cosine optimizer.lr=0.5",
+                "experiment=pretrained data.root=2024_01/é data.include=*/a/* +backbone.a=1",
+                "optimizer.momentum=0.9 +optimizer.nesterov=true cba._target_=two_totals.TwoTotals",
+                "backbone=custom backbone._target_=torch.nn.Flatten +backbone.end_dim=3",
+            )
+        ),
+    ],
+)
+def test_a_grid_asks_for_the_very_settings_of_the_run(overrides):
+    def settings(words):
+        return stored_settings(check(compose(*words, config_dir=EXAMPLES)))
+
+    tuned = settings([*overrides.split(), "data.validation=0.1"])
+    final = settings(as_overrides(grid_for(tuned, EXAMPLES)))
+    assert defining_settings(final) == defining_settings(tuned) | {"data.validation": 0}
+    assert final["data"] == tuned["data"] | {"validation": 0}
+
+
+@pytest.mark.slow
+def test_a_class_that_cannot_be_found_again_is_named():
+    config = stored_settings(check(compose()))
+    config["memory"]["_target_"] = "gone.Policy"
+    with pytest.raises(UserError, match=r"gone\.Policy cannot be imported"):
+        grid_for(config, Path("mine"))
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_an_idea_to_its_latex_table():
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for name, content in re.findall(r"```\w+\n# (mine/\S+)\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    commands = re.findall(r"^python -m (\S+) (.*)", page.replace("\\\n", ""), re.MULTILINE)
+    assert len(commands) == 4
+    for module, words in commands:
+        shorter = ["stream.batch_size=200", "eval.every=0"] * ("data.validation" in words)
+        command(*shlex.split(words), *shorter, module=module, env={"WANDB_MODE": "disabled"})
+    tuning, final = load_results("tuning"), load_results("final")
+    assert (set(tuning["scored_on"]), set(final["scored_on"])) == ({"validation"}, {"test"})
+    for method, own in tuning.groupby("method"):
+        best = own.groupby("optimizer.lr")["acc"].mean().idxmax()
+        assert final["optimizer.lr"][final["method"] == method].tolist() == [best] * 3
+    latex = Path("report/tables/summary.tex").read_text()
+    assert re.findall(r"^(\S+) & ", latex, re.MULTILINE) == ["ER", "ER-CBA", "Ours"]
+    assert "Tuned on validation images, for ER, ER-CBA, Ours" in latex
+    assert "learning rate among 0.01, 0.03, 0.1, in 3 trials" in latex
+
+
+@pytest.mark.slow
+def test_optunas_example_leaves_runs_to_select_from(capsys):
+    shorter = ("hydra.sweeper.n_trials=3", "stream.batch_size=200", "wandb.mode=disabled")
+    command("-m", "--config-dir", EXAMPLES, "experiment=optuna", *shorter)
+    best = load_results("tuning").sort_values("acc").iloc[-1]
+    (grid,) = select()["grids"]
+    assert (grid["optimizer.lr"], grid["cba.lr"]) == (best["optimizer.lr"], best["cba.lr"])
+    assert "trials: 3" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_wandb_sweep_runs_as_an_agent_would_call_it():
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
+
+    sweep = yaml.safe_load((EXAMPLES / "wandb-sweep.yaml").read_text())
+    chosen = {key: {"value": one["values"][-1]} for key, one in sweep["parameters"].items()}
+    Path("chosen.yaml").write_text(yaml.safe_dump({"wandb_version": 1, **chosen}))
+    macros = create_sweep_command_args({"args": chosen}) | {
+        "env": ["/usr/bin/env"],
+        "interpreter": [sys.executable],
+        "program": [sweep["program"]],
+    }
+    words = [
+        w for word in create_sweep_command(sweep["command"]) for w in macros.get(word[2:-1], [word])
+    ]
+    agents = {
+        "SWEEP_ID": "sweep1",
+        "RUN_ID": "run1",
+        "SWEEP_PARAM_PATH": "chosen.yaml",
+        "MODE": "offline",
+    }
+    subprocess.run(words, env=os.environ | {f"WANDB_{k}": v for k, v in agents.items()}, check=True)
+    (run,) = load_results("tuning").to_dict("records")
+    assert (run["optimizer.lr"], run["seed"], run["scored_on"]) == (0.1, 2, "validation")
+    # Under the agent's id, or the sweep would never hear of its metric.
+    (record,) = Path("tuning/wandb").glob("offline-run-*-run1/*.wandb")
+    assert sweep["metric"]["name"].encode() in record.read_bytes()
