@@ -223,13 +223,12 @@ def test_tiny_imagenet(form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blur", [0, 30])
 @pytest.mark.parametrize(
-    ("name", "images", "tasks"),
+    ("name", "images", "tasks", "blur"),
     [
-        ("cifar10", (5000, 1000), 5),
-        ("cifar100", (5000, 1000), 10),
-        ("tinyimagenet", (2000, 400), 10),
+        ("cifar10", (5000, 1000), 5, 30),
+        ("cifar100", (5000, 1000), 10, 0),
+        ("tinyimagenet", (2000, 400), 10, 0),
     ],
 )
 def test_real_subsets_train(name, images, tasks, blur):

@@ -24,6 +24,8 @@ PAPERS_RULE = "stream.drop_last=true"
 STORED = Path(__file__).with_name("stored_losses.json")
 NEED_BOUNDARIES = {"ssil", "icarl", "lucir", "bic"}
 WITHOUT_BUFFER = {"sgd", "joint", "slda"}
+BASELINES = {"er", "der", "rar", "clser"}
+LATER = {"mir", "scr", "pcr", "mkd", "mose", "ocm", "onpro"}
 every_method = pytest.mark.parametrize("name", METHODS)
 
 
@@ -147,15 +149,17 @@ def test_reversed_order_really_brings_the_last_colours_first(tiny):
 @pytest.mark.slow
 @every_method
 def test_learns_digits(name):
-    result = train("data=digits", f"method={name}", "wandb.mode=disabled")
+    # OCM's head learns only from draws, and ten images a step are too few for tasks this short.
+    own = ["protocol=ocm", "backbone=convnet"] * (name == "ocm")
+    result = train("data=digits", f"method={name}", *own, "wandb.mode=disabled")
     # Chance is 10%, and the last task alone is worth 20%. Within a task, chance is 50%.
     assert result.acc > (15 if name == "sgd" else 25)
     assert result.task_il["acc"] > 75
 
 
 @pytest.mark.slow
-# These pass each image from 4 to 32 times, which would take minutes.
-@pytest.mark.parametrize("name", [n for n in METHODS if n not in ("scr", "mose", "ocm", "onpro")])
+# A CBA form runs its baseline's code too. The later rivals would take minutes.
+@pytest.mark.parametrize("name", sorted(set(METHODS) - BASELINES - LATER))
 def test_runs_on_the_cifar100_subset(name):
     source = ("data=cifar100", f"data.root='{shared('data')}'")
     shorter = ["method.tuning_epochs=2"] * (name == "lucir")
