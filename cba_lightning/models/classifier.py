@@ -29,6 +29,7 @@ class Predictor(nn.Module):
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
+        """`model(images)` gives the scores (B, C) of pixels (B, 3, H, W), from 0 to 255."""
         return self.head(self.features(images))
 
     @torch.no_grad()
@@ -77,6 +78,10 @@ class Classifier(Predictor):
         bf16: Whether the backbone runs in bf16. Its features, and all that follows, are fp32
             anyway.
         input_size: A side to which each batch is resized before the backbone sees it.
+
+    Attributes:
+        backbone: The module from normalised images to features.
+        head: The module from features to logits.
     """
 
     mean: Tensor
@@ -103,6 +108,7 @@ class Classifier(Predictor):
         return self._with(backbone=backbone)
 
     def features(self, images: Tensor) -> Tensor:
+        """The backbone's features (B, D) of pixels (B, 3, H, W), which are normalised here."""
         if len(images) == 1 and self.training:
             # BatchNorm refuses one value per channel. Two copies of the image have its statistics.
             return self.features(images.expand(2, -1, -1, -1))[:1]
