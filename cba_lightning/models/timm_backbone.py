@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cba_lightning.common.errors import UserError, suggest
+from cba_lightning.models.transformers_vit import download_vit
 
 _LOCAL_DIR = "local-dir:"
 
@@ -22,6 +23,8 @@ class TimmBackbone(nn.Module):
         pretrained: Whether to start from the published weights, and use their normalisation.
         image_size: The side of the images that it is given.
         input_size: A side to which it resizes them first.
+        transformers_weights: A repository on the Hugging Face Hub that has this ViT's published
+            weights in the layout of the transformers library. They are loaded in place of timm's.
         **options: Further arguments for `timm.create_model`.
     """
 
@@ -31,6 +34,7 @@ class TimmBackbone(nn.Module):
         pretrained: bool,
         image_size: int,
         input_size: int | None = None,
+        transformers_weights: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -38,6 +42,9 @@ class TimmBackbone(nn.Module):
         # Transformers are built for one input size; timm resamples their position embeddings.
         sized = {"img_size": input_size or image_size} if _has_fixed_size(model) else {}
         arguments: dict[str, Any] = sized | options
+        if pretrained and transformers_weights:
+            source = {"state_dict": download_vit(transformers_weights), "custom_load": False}
+            arguments["pretrained_cfg_overlay"] = source
         self.network = _timm().create_model(model, pretrained, num_classes=0, **arguments)
         stages = getattr(self.network, "feature_info", [])
         self.stage_names = [f"network.{stage['module']}" for stage in stages]
