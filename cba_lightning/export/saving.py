@@ -79,7 +79,7 @@ def _candidates(predictor: Predictor, learner: Learner, result: Result) -> list[
     state: dict[str, Any] = {
         name: value
         for name, value in learner.state_dict().items()
-        if not name.startswith(("buffer.", "adaptor."))
+        if not name.startswith(("buffer.", "adaptor.", "mask."))
     }
     from_settings = replace(recipe, source="settings", method=None if head else recipe.method)
     return [

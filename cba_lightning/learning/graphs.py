@@ -318,6 +318,7 @@ def _detached(outputs: Outputs, copy: bool = False) -> Outputs:
         features, raw, logits, *stages = (
             t.detach().clone() if copy else t.detach() for t in tensors
         )
-        return Output(one.batch, features, raw, logits, stages)
+        kept = one.kept.clone() if copy and one.kept is not None else one.kept
+        return Output(one.batch, features, raw, logits, stages, kept)
 
     return {name: of_output(one) for name, one in outputs.items()}

@@ -21,11 +21,13 @@ from cba_lightning.learning.closure import step_with_closure
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.memory.policies import Policy
 from cba_lightning.methods.base import Batches, Context, Method, Outputs, Terms
+from cba_lightning.methods.mask import Mask, keep_classes
 from cba_lightning.methods.step import Batch, Output, Step, Update
+from cba_lightning.methods.traits import against_mask
 from cba_lightning.models.backbones import feature_size_of
 from cba_lightning.models.batchnorm import frozen_statistics
 from cba_lightning.models.classifier import Classifier, Encoding
-from cba_lightning.models.cost import PassCounter
+from cba_lightning.models.cost import PassCounter, counted_parts
 from cba_lightning.stream.augment import Augmentation, Unaugmented
 from cba_lightning.stream.batches import TaskData
 from cba_lightning.stream.tasks import Task
@@ -59,13 +61,14 @@ class Learner(nn.Module):
         backbone: A module from normalised images (B, 3, H, W) to features (B, D).
         classes: The number of classes in the whole stream.
         image_shape: The channels, height and width of an image.
-        buffer: How many images the replay buffer may hold.
+        buffer: How many images the replay buffer may hold. Some methods take 0.
         adaptor: The Continual Bias Adaptor, if there is to be one.
         memory: Chooses the images that the buffer keeps. The default is reservoir sampling.
         augment: A function of uint8 images and a NumPy generator. The default changes nothing.
         normalization: The mean and the deviation of each channel, for pixels scaled to 0..1.
         tasks: All the tasks. Only a method that is not strictly online needs them.
-        most_images: The stream's length, which saves memory if it is less than `buffer`.
+        most_images: How many images the buffer can be offered. Fewer than `buffer` save memory.
+        stream_length: How many images the stream brings, for a method that plans by that.
         seed: Fixes the draws, crops and slots, and the weights of `Method.new_model`.
         draw_size: The number of images in a draw from the buffer.
         joined: Whether ER sends the stream batch and its draw through one pass.
@@ -74,6 +77,8 @@ class Learner(nn.Module):
         boundaries: If true, outer steps begin with the second task, and their period starts anew in
             each task.
         updates: The updates for each stream batch, on average. 1.5 alternates between one and two.
+        mask: The classes in the training softmax. "none" keeps all, "seen" those streamed so far,
+            and "batch" those among the update's labels.
         grad_clip: The highest norm that the gradients may have.
         bf16: Whether the backbone runs in bf16.
         input_size: A side to which the backbone's input is resized.
@@ -97,6 +102,7 @@ class Learner(nn.Module):
         normalization: tuple[Sequence[float], Sequence[float]] = ((0.0,), (1.0,)),
         tasks: Sequence[Task] | None = None,
         most_images: int | None = None,
+        stream_length: int | None = None,
         seed: int = 0,
         draw_size: int = 32,
         joined: bool = False,
@@ -104,6 +110,7 @@ class Learner(nn.Module):
         outer_period: int = 5,
         boundaries: bool = True,
         updates: float = 1,
+        mask: str = "none",
         grad_clip: float | None = None,
         bf16: bool = False,
         input_size: int | None = None,
@@ -113,10 +120,16 @@ class Learner(nn.Module):
         name = type(method).__name__
         if tasks is None and not method.traits.strictly_online:
             raise UserError(f"{name} is not strictly online, so give the Learner its `tasks`.")
-        if method.traits.buffer and buffer < 1:
+        if method.traits.buffer and buffer < (1 if method.traits.needs_replay else 0):
             raise UserError(f"buffer={buffer} leaves {name} nothing to replay.")
         if adaptor is not None and (reason := method.traits.against_adaptor):
             raise UserError(f"The adaptor does not suit {name}: {reason}.")
+        if adaptor is not None and not buffer:
+            raise UserError("buffer=0 leaves the adaptor's outer step nothing to draw.")
+        if mask not in ("none", "seen", "batch"):
+            raise UserError(f"mask={mask!r} is not one of 'none', 'seen' and 'batch'.")
+        if mask != "none" and (reason := against_mask(type(method))):
+            raise UserError(f"mask={mask} does not suit {name}: {reason}.")
         if updates < 1:
             raise UserError(f"updates={updates} must be at least 1.")
         self.seed, self.updates, self.grad_clip = seed, updates, grad_clip
@@ -133,6 +146,7 @@ class Learner(nn.Module):
         self.model, feature_size = self._build_model(method, backbone)
         self.buffer = Buffer(buffer, image_shape, memory, most_images)
         self.adaptor = None if adaptor is None else adaptor.requires_grad_(False)
+        self.mask = None if mask == "none" else Mask(mask, classes)
         self.method = method
         method.context = Context(
             model=self.model,
@@ -140,6 +154,7 @@ class Learner(nn.Module):
             classes=classes,
             feature_size=feature_size,
             augmentation=augment or Unaugmented(),
+            stream_length=stream_length,
             log=self._log,
             new_model=self._new_model,
             _tasks=tasks,
@@ -200,6 +215,8 @@ class Learner(nn.Module):
             _stream_rng=generator(self.seed, "stream augmentation", self.steps),
             _buffer_rng=generator(self.seed, "buffer", self.steps),
         )
+        if self.mask is not None:
+            self.mask.note(step.labels)
         inner, outer = _present(self.method.batches(step)), {}
         self._check_networks(inner)
         if self.adaptor is not None and self._outer_step_is_due():
@@ -236,7 +253,7 @@ class Learner(nn.Module):
         if self.adaptor is not None and prepared.outer:
             diagnostics = self._outer_step(self.adaptor, encoded, prepared.outer)
 
-        outputs = _score(encoded, self.model.head, self.adaptor)
+        outputs = self._training_outputs(encoded, self.model.head)
         terms = self.method.loss(outputs)
         if (loss := _total(terms)) is None:
             return outputs, None
@@ -258,7 +275,7 @@ class Learner(nn.Module):
     def after_update(self, prepared: Prepared, outputs: Outputs) -> None:
         """Do what follows the optimiser's step. It reads the task, so no CUDA graph holds it."""
         if prepared.outer:
-            offsets = torch.cat([out.logits - out.raw_logits for out in outputs.values()])
+            offsets = torch.cat([self._offset(output) for output in outputs.values()])
             for name, part in (("old", self.method.task.old), ("new", self.method.task.new)):
                 if part.stop > part.start:
                     self.logged.append((f"cba/offset_{name}", offsets[:, part].mean()))
@@ -287,10 +304,13 @@ class Learner(nn.Module):
 
     def _build_model(self, method: Method, backbone: nn.Module) -> tuple[Classifier, int]:
         """Give the backbone a head, and count its passes. Also returns the number of features."""
+        backbone = method.build_backbone(backbone)
+        if not isinstance(backbone, nn.Module):
+            raise UserError(f"build_backbone() must return an nn.Module, not {backbone!r:.40}.")
         feature_size = feature_size_of(backbone, self._input_shape)
         head = method.build_head(feature_size, self._known_tasks)
-        # Copies of the backbone, such as teachers, inherit the hook.
-        backbone.register_forward_hook(self.passes)
+        for part in counted_parts(backbone):
+            part.register_forward_hook(self.passes)  # Copies, such as teachers, inherit the hook.
         return Classifier(backbone, head, *self._model_options).train(), feature_size
 
     def _new_model(self, number: int | None) -> Classifier:
@@ -370,6 +390,19 @@ class Learner(nn.Module):
                 encoded[name] = batch, encoding
         return encoded
 
+    def _training_outputs(self, encoded: Encoded, head: Head) -> dict[str, Output]:
+        """Add the logits that the method trains on, with the adaptor's offset and then the mask."""
+        labels = (batch.labels for batch, _ in encoded.values())
+        kept = None if self.mask is None else self.mask.kept(labels)
+        return _score(encoded, head, self.adaptor, kept)
+
+    def _offset(self, output: Output) -> Tensor:
+        """What the adaptor added to the logits. Where a mask hides that, it is computed again."""
+        assert self.adaptor is not None
+        if output.kept is None:
+            return output.logits - output.raw_logits
+        return self.adaptor.offset(output.raw_logits)
+
     def _adjust_gradients(self, outputs: Outputs, reevaluate: Callable[[], Tensor]) -> None:
         """Let the method change the gradients, and then clip them."""
         reached: list[Tensor] = [weight for weight in self.trained if weight.grad is not None]
@@ -389,7 +422,7 @@ class Learner(nn.Module):
                     "gradients from `batches`. Detach them, or compute them in `loss`."
                 )
         with self._rehearsing(), torch.enable_grad():
-            outputs = _score(self._encode(prepared.inner), self.model.head, self.adaptor)
+            outputs = self._training_outputs(self._encode(prepared.inner), self.model.head)
             if (loss := _total(self.method.loss(outputs))) is None:
                 raise UserError("The method's loss had no terms when it was evaluated again.")
             optimizer.zero_grad()
@@ -408,10 +441,12 @@ class Learner(nn.Module):
         }
 
         def train_loss(head: Head) -> Tensor | None:
-            return _total(self.method.loss(_score(inner, head, adaptor)))
+            return _total(self.method.loss(self._training_outputs(inner, head)))
 
         def buffer_loss(head: Head) -> Tensor | None:
-            return _total(self.method.outer_loss(_score(outer, head, adaptor=None)))
+            # A test is over the classes seen, whichever of them the training mask keeps.
+            seen = None if self.mask is None else self.mask.seen
+            return _total(self.method.outer_loss(_score(outer, head, adaptor=None, kept=seen)))
 
         with self._rehearsing():
             with torch.no_grad():
@@ -456,14 +491,16 @@ def _present(batches: Batches) -> dict[str, Batch]:
     return {name: batch for name, batch in batches.items() if batch is not None}
 
 
-def _score(encoded: Encoded, head: Head, adaptor: Adaptor | None) -> dict[str, Output]:
+def _score(
+    encoded: Encoded, head: Head, adaptor: Adaptor | None, kept: Tensor | None
+) -> dict[str, Output]:
     """Add the logits. `head` stands for the learner's own head. Other models use theirs."""
     outputs = {}
     for name, (batch, (features, stages)) in encoded.items():
         with torch.set_grad_enabled(batch.gradient and torch.is_grad_enabled()):
             raw = head(features) if batch.model is None else batch.model.head(features)
-            logits = raw if adaptor is None else adaptor(raw)
-        outputs[name] = Output(batch, features, raw, logits, stages)
+            logits = keep_classes(raw if adaptor is None else adaptor(raw), kept)
+        outputs[name] = Output(batch, features, raw, logits, stages, kept)
     return outputs
 
 

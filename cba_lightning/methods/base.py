@@ -36,6 +36,7 @@ class Context:
         classes: The number of the head's outputs.
         feature_size: The number of the backbone's outputs.
         augmentation: The augmentation that the run's `augment` setting chose.
+        stream_length: How many images the run's stream brings, or None if that is not known.
         log: What `Method.log` calls.
         new_model: What `Method.new_model` calls.
     """
@@ -45,6 +46,7 @@ class Context:
     classes: int
     feature_size: int
     augmentation: Augmentation
+    stream_length: int | None
     log: Callable[[str, Tensor | float], None]
     new_model: Callable[[int | None], Classifier]
     _tasks: Sequence[Task] | None
@@ -175,6 +177,17 @@ class Method(nn.Module, ABC):
     def augment(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         """Return new uint8 images of the shape of `images`, with random choices from `rng`."""
         return self.context.augmentation(images, rng)
+
+    def build_backbone(self, backbone: nn.Module) -> nn.Module:
+        """Return the classifier's backbone. This runs before `build_head`.
+
+        A method that learns prompts or adapters returns a module that holds them and `backbone`.
+        They are then trained, scored and saved as a part of the classifier.
+
+        Args:
+            backbone: The one that the run's settings chose. It maps normalised images to features.
+        """
+        return backbone
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         """Build the classifier's head. This runs before `setup`.

@@ -6,7 +6,7 @@ from cba_lightning.methods.traits import Traits
 
 
 class SGD(Method):
-    traits = Traits(buffer=None, capture="once")
+    traits = Traits(buffer=None, capture="once", maskable=True)
 
     def batches(self, step: Step) -> Batches:
         return {"stream": step.stream()}
@@ -16,4 +16,4 @@ class SGD(Method):
 
 
 class Joint(SGD):
-    traits = Traits(buffer=None, tasks="joint", capture="once")
+    traits = Traits(buffer=None, tasks="joint", capture="once", maskable=True)

@@ -6,7 +6,7 @@ from cba_lightning.methods.traits import Traits
 
 
 class ER(Method):
-    traits = Traits(capture="once")
+    traits = Traits(capture="once", maskable=True, needs_replay=False)
 
     def batches(self, step: Step) -> Batches:
         stream = step.stream()

@@ -18,7 +18,7 @@ _LOG_ABSENT = math.log(1e-50)
 
 @dataclass(eq=False)
 class ERLAS(Method):
-    traits = Traits(capture="once")
+    traits = Traits(capture="once", needs_replay=False)
 
     tau: float = setting(1.0, "weight of the log class counts", least=0)
 

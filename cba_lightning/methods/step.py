@@ -15,6 +15,8 @@ from torch import Tensor
 from cba_lightning.common.errors import UserError
 from cba_lightning.device.transfer import to_device
 from cba_lightning.memory.buffer import Buffer
+from cba_lightning.memory.policies import REJECT
+from cba_lightning.methods.mask import keep_classes
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.stream.augment import Augmentation
 
@@ -96,8 +98,10 @@ class Output:
         batch: The batch that was passed.
         features: The backbone's output (B, D).
         raw_logits: The head's output (B, C).
-        logits: The logits (B, C) to train on. They are the raw logits unless the run adapts them.
+        logits: The logits (B, C) to train on: the raw logits, plus the adaptor's offset if the run
+            has one, and then with the run's mask.
         stages: A tensor (B, ...) for each stage of the backbone, if the batch asked for them.
+        kept: Which classes (C,) the run's mask keeps, or None if there is no mask.
     """
 
     batch: Batch
@@ -105,6 +109,7 @@ class Output:
     raw_logits: Tensor
     logits: Tensor
     stages: Sequence[Tensor] = ()
+    kept: Tensor | None = None
 
     @property
     def labels(self) -> Tensor:
@@ -117,7 +122,11 @@ class Output:
     def __getitem__(self, which: Tensor | slice) -> "Output":
         features, raw, logits = self.features[which], self.raw_logits[which], self.logits[which]
         stages = [maps[which] for maps in self.stages]
-        return Output(self.batch[which], features, raw, logits, stages)
+        return Output(self.batch[which], features, raw, logits, stages, self.kept)
+
+    def masked(self, logits: Tensor) -> Tensor:
+        """Apply the run's mask to other logits (B, C), which the method has computed itself."""
+        return keep_classes(logits, self.kept)
 
     def parts(self) -> list["Output | None"]:
         """Split a joined batch's output into those of its parts. An empty part gives None."""
@@ -213,5 +222,7 @@ class Step:
 
         Returns the slot that each image took, or -1.
         """
+        if not self._buffer.capacity:
+            return np.full(len(self.host_labels), REJECT)
         values = {"images": self.images, "labels": self.labels, **fields}
         return self._buffer.offer(self.host_labels, self._buffer_rng, **values)

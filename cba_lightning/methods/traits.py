@@ -8,7 +8,7 @@ Capture = Literal["once", "each_task"]
 
 @dataclass(frozen=True)
 class Traits:
-    """Declared by a method as its `traits` attribute. The defaults describe ER.
+    """Declared by a method as its `traits` attribute. The defaults suit a replay method.
 
     Attributes:
         buffer: Who decides what the buffer keeps. "reservoir" leaves it to the run's policy; with
@@ -21,6 +21,9 @@ class Traits:
         boundaries: It acts on where a task ends, if only by reading the task's index.
         capture: Its steps may be replayed as CUDA graphs; "each_task" if its loss reads the task.
         refuses_cba: A reason of the method's own why the adaptor cannot work with it.
+        maskable: Its loss reads `logits` only in cross-entropies, so the run's `mask` may hide
+            classes there. A subclass with a `loss` of its own must declare this again.
+        needs_replay: If false, it also runs with `buffer=0`, where every draw is None.
     """
 
     buffer: Literal["reservoir", "per_class", "per_task"] | None = "reservoir"
@@ -30,6 +33,8 @@ class Traits:
     capture: Capture | None = None
     boundaries: bool = False
     refuses_cba: str | None = None
+    maskable: bool = False
+    needs_replay: bool = True
 
     @property
     def strictly_online(self) -> bool:
@@ -46,6 +51,20 @@ class Traits:
         if self.buffer != "reservoir":
             return "the outer step draws from a reservoir buffer, which it lacks"
         return None
+
+
+def against_mask(method: type) -> str | None:
+    """Why a mask cannot be applied to this class of method, or None if it can."""
+    # Traits that are inherited from above the class that wrote the loss say nothing of that loss.
+    nearest = next(vars(one) for one in method.__mro__ if {"traits", "loss"} & vars(one).keys())
+    if "traits" in nearest and nearest["traits"].maskable:
+        return None
+    if method.__module__.startswith("cba_lightning."):
+        return "its loss is not a plain cross-entropy. Use mask=none"
+    return (
+        "its class does not say that its loss is a cross-entropy of `output.logits`. If it is, "
+        "declare `traits = Traits(maskable=True)` beside that loss. Otherwise use mask=none"
+    )
 
 
 def own_capture(part: object) -> Capture | None:

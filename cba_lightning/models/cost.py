@@ -6,6 +6,13 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from cba_lightning.models.promptable import PromptableViT
+
+
+def counted_parts(backbone: nn.Module) -> list[nn.Module]:
+    """The modules whose calls count as passes. A prompted backbone may call its ViT twice."""
+    return [part for part in backbone.modules() if isinstance(part, PromptableViT)] or [backbone]
+
 
 class PassCounter:
     """A forward hook. Copies of the backbone, such as teachers, share this one counter."""
