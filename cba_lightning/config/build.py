@@ -22,6 +22,11 @@ from cba_lightning.models.timm_backbone import size_in_whole_patches, without_fi
 from cba_lightning.stream.tasks import Task
 
 Statistics = Sequence[Sequence[float]]  # The mean and the deviation of each channel.
+# On these datasets, the code of the Si-Blurry papers has other statistics than our readers.
+_SI_BLURRY_STATISTICS = {
+    "tinyimagenet": ([0.4802, 0.4481, 0.3975], [0.2302, 0.2265, 0.2262]),
+    "cub200": ([0.5071, 0.4867, 0.4408], [0.2675, 0.2565, 0.2761]),  # FlyGCL uses CIFAR-100's.
+}
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,13 @@ def build_learner(
     memory = build("memory", settings.memory, kind=Policy, classes=classes)
     augment = adaptor = None
     if settings.augment._target_:
-        augment = build("augment", settings.augment, normalization=statistics)
+        augment = build("augment", settings.augment, normalization=statistics, image_size=size)
     if settings.cba.enabled:
         seed_globals(settings.seed, "adaptor")
         adaptor = build("cba", settings.cba, kind=Adaptor, classes=classes)
     seed_globals(settings.seed, "weights")  # This seeds the head too, which the learner builds.
     backbone = build_backbone(settings.backbone, size)
+    of_weights = getattr(backbone, "normalization", None) if settings.normalize_by_weights else None
     learner = Learner(
         method,
         backbone,
@@ -79,7 +85,7 @@ def build_learner(
         adaptor=adaptor,
         memory=memory,
         augment=augment,
-        normalization=getattr(backbone, "normalization", None) or (statistics[0], statistics[1]),
+        normalization=of_weights or (statistics[0], statistics[1]),
         tasks=tasks,
         most_images=most_images,
         seed=settings.seed,
@@ -125,6 +131,8 @@ def _normalization(settings: Settings, of_images: Statistics) -> Statistics:
         return [0.0] * 3, [1.0] * 3
     if settings.normalize == "shared_cifar" and settings.data.name in ("cifar10", "cifar100"):
         return [x / 255 for x in (125.3, 123.0, 113.9)], [x / 255 for x in (63.0, 62.1, 66.7)]
+    if settings.normalize == "si_blurry":
+        return _SI_BLURRY_STATISTICS.get(settings.data.name, of_images)
     return of_images
 
 

@@ -225,6 +225,19 @@ class CropAndFlip(Augment):
 
 
 @dataclass(frozen=True)
+class AutoAugment(CropAndFlip):
+    name: str = "autoaugment"
+    _target_: str | None = "cba_lightning.stream.autoaugment.ResizeAndAutoAugment"
+    policy: str = setting(
+        MISSING, "torchvision's policy", choices=("cifar10", "imagenet", "svhn", "none")
+    )
+    per_image: bool = setting(True, "false makes one random choice for a whole batch")
+    crop_share: float = setting(
+        1.0, "share of the side that a first random crop keeps", least=0.25, most=1
+    )
+
+
+@dataclass(frozen=True)
 class CBA(Part):
     enabled: bool = setting(False, "add the Continual Bias Adaptor")
     _target_: str = setting(

@@ -96,9 +96,12 @@ class Settings:
     augment: parts.Augment = _part(parts.CropAndFlip)
     normalize: str = setting(
         "dataset",
-        "by its statistics; shared_cifar gives both CIFARs OCM's",
+        "whose mean and deviation: the dataset's, none, or those of a protocol's code",
         added=True,
-        choices=("dataset", "none", "shared_cifar"),
+        choices=("dataset", "none", "shared_cifar", "si_blurry"),
+    )
+    normalize_by_weights: bool = setting(
+        True, "a pretrained backbone's own statistics replace those of normalize", added=True
     )
     cba: parts.CBA = _part(parts.BiasAdaptor, needs="cba.enabled")
     eval: Eval = field(default_factory=Eval)
