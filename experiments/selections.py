@@ -47,7 +47,29 @@ def boundaries(groups: Sequence[Group]) -> list[Group]:
 
 
 def other_protocols(groups: Sequence[Group], validated: bool) -> list[Group]:
-    return [g for g in groups if g.settings["protocol"] != "cba" and _is_validated(g) == validated]
+    return [
+        group
+        for group in groups
+        if group.settings["protocol"] != "cba"
+        and not _is_vit(group)
+        and _is_validated(group) == validated
+    ]
+
+
+def prompts(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if _is_vit(group, "tiny")]
+
+
+def floor(groups: Sequence[Group], validated: bool) -> list[Group]:
+    """The runs of `slda` on a ViT, but for those that stand among the prompt methods."""
+    return [
+        group
+        for group in groups
+        if group.settings["method"] == "slda"
+        and _is_vit(group)
+        and not _is_vit(group, "tiny")
+        and _is_validated(group) == validated
+    ]
 
 
 def headline(groups: Sequence[Group]) -> dict[str, Group]:
@@ -68,9 +90,13 @@ def _among(groups: Sequence[Group], validated: bool, readout: bool, width: int =
         group
         for group in groups
         if group.settings["protocol"] == "cba"
-        and group.settings["backbone.width"] == str(width)
+        and group.settings.get("backbone.width") == str(width)
         and (_is_validated(group), group.settings["eval.predict"] != "null") == (validated, readout)
     ]
+
+
+def _is_vit(group: Group, size: str = "") -> bool:
+    return f"vit_{size}" in group.settings["backbone.name"]
 
 
 def _is_validated(group: Group) -> bool:

@@ -1,25 +1,24 @@
 """The tables of the README and the docs, made from experiments/results and the code.
 
-A page holds each between the lines `<!-- name -->` and `<!-- end -->`.
+A page holds each between the lines `<!-- name -->` and `<!-- end -->`. `_TABLES` lists the names.
 """
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from cba_lightning.report.estimates import estimate, paired_gain
-from cba_lightning.report.grouping import Group, list_devices
-from cba_lightning.report.names import DATASETS
+from cba_lightning.report.grouping import Group, arrange, list_devices, settings_of, varying
+from cba_lightning.report.names import DATASETS, Names
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
 from experiments import gpu, gpu_table, reference, selections
+from experiments.markdown import markdown_table
 
-PAGES = [
-    selections.ROOT / page
-    for page in ("README.md", "docs/measured.md", "docs/settings.md", "docs/performance.md")
-]
+PAGES = [selections.ROOT / "README.md", *sorted(selections.ROOT.glob("docs/*.md"))]
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _LINEAR_READOUT = "average+blocks+root+mirror+discriminant"
 _READOUT_STEPS = {
@@ -52,7 +51,7 @@ def _headline(groups: Sequence[Group]) -> str:
         for setting, group in selections.headline(groups).items()
     ]
     header = ["CIFAR-100, 5,000 slots", "ACC", "Paper", "Seeds", "Images backpropagated"]
-    return _markdown(header, rows)
+    return markdown_table(header, rows)
 
 
 def _reproduction(groups: Sequence[Group]) -> str:
@@ -63,7 +62,7 @@ def _reproduction(groups: Sequence[Group]) -> str:
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, list_devices([group])])
     header = ["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper", "Run on"]
-    return _markdown(header, rows, labels=2)
+    return markdown_table(header, rows, labels=2)
 
 
 def _per_task(groups: Sequence[Group]) -> str:
@@ -78,7 +77,7 @@ def _per_task(groups: Sequence[Group]) -> str:
                 [_method(group), *(f"{acc:.1f}" for acc in ours)],
                 ["the paper", *(f"{paper[f'task {task}']:.1f}" for task in tasks)],
             ]
-    return "\n\n".join(_markdown(header, rows) for header, rows in tables.items())
+    return "\n\n".join(markdown_table(header, rows) for header, rows in tables.items())
 
 
 def _not_run(groups: Sequence[Group]) -> str:
@@ -116,7 +115,7 @@ def _readouts(groups: Sequence[Group]) -> str:
         ]
         for group in selections.reproduction(groups)
     ]
-    return _markdown(["Setting", "Method", "Own", "`average+discriminant`"], rows, labels=2)
+    return markdown_table(["Setting", "Method", "Own", "`average+discriminant`"], rows, labels=2)
 
 
 def _best(groups: Sequence[Group]) -> str:
@@ -131,7 +130,7 @@ def _best(groups: Sequence[Group]) -> str:
         for group in selections.best(groups)
     ]
     header = ["ACC", "By seed", "With `discriminant`", "Own", "`cost.forward`", "`cost.backward`"]
-    return _markdown(header, rows, labels=0)
+    return markdown_table(header, rows, labels=0)
 
 
 def _with_own(groups: Sequence[Group]) -> str:
@@ -145,7 +144,9 @@ def _with_own(groups: Sequence[Group]) -> str:
         ]
         for group in groups
     ]
-    return _markdown(["Method", "Optimiser", "Seeds", "Own", "With the readout"], rows, labels=2)
+    return markdown_table(
+        ["Method", "Optimiser", "Seeds", "Own", "With the readout"], rows, labels=2
+    )
 
 
 def _variants(groups: Sequence[Group]) -> str:
@@ -165,7 +166,7 @@ def _variants(groups: Sequence[Group]) -> str:
         if len(pair) == 2:
             gains = (_gain(pair["true"], pair["false"], name) for name in _READOUT_STEPS)
             rows.append(["CBA's gain", "", *gains])
-    return _markdown(["Training", "Seeds", *_READOUT_STEPS.values()], rows)
+    return markdown_table(["Training", "Seeds", *_READOUT_STEPS.values()], rows)
 
 
 def _gain(ours: Group, baseline: Group, readout: str) -> str:
@@ -186,7 +187,7 @@ def _boundaries(groups: Sequence[Group]) -> str:
         label = f"`method={group.settings['method']}{free}`"
         cells = [_figure(group, "acc"), _by_seed(group), _figure(group, "fm")]
         rows.append([label, *cells, f"{gain.mean:+.2f}" if gain and gain.mean else ""])
-    return _markdown(["", "ACC", "By seed", "FM", "Gain over ER"], rows)
+    return markdown_table(["", "ACC", "By seed", "FM", "Gain over ER"], rows)
 
 
 def _mai(groups: Sequence[Group]) -> str:
@@ -197,7 +198,7 @@ def _mai(groups: Sequence[Group]) -> str:
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, _precisions(group)])
     figures = ["ACC", "Published", "By nearest mean", "Published"]
-    return _markdown(["Method", "Tasks", "Seeds", *figures, "Precision"], rows)
+    return markdown_table(["Method", "Tasks", "Seeds", *figures, "Precision"], rows)
 
 
 def _later_rivals(groups: Sequence[Group]) -> str:
@@ -211,7 +212,54 @@ def _later_rivals(groups: Sequence[Group]) -> str:
         for group in selections.other_protocols(groups, validated=True)
     ]
     header = ["Protocol", "Method", "ACC", "FM", "Images backpropagated", "Precision"]
-    return _markdown(header, rows, labels=2)
+    return markdown_table(header, rows, labels=2)
+
+
+def _prompts(groups: Sequence[Group]) -> str:
+    """A row for each method, and three columns for each size of buffer."""
+    # Arranged on their own, these groups are labelled only by what tells them from one another.
+    chosen = [replace(group) for group in selections.prompts(groups)]
+    by_method: dict[str, dict[int, Group]] = defaultdict(dict)
+    for group in arrange(chosen) if chosen else []:
+        by_method[group.name(Names())][int(group.settings["buffer"])] = group
+    sizes = sorted({size for by_size in by_method.values() for size in by_size})
+    header = ["Method", "Seeds"]
+    for size in sizes:
+        header += [f"{size:,} slots: A_AUC", "A_last", "TFLOP"]
+    rows = []
+    for name, by_size in by_method.items():
+        seeds = sorted({len(group.runs) for group in by_size.values()})
+        row = [f"`{name}`", " or ".join(map(str, seeds))]
+        for size in sizes:
+            group = by_size.get(size)
+            row += [*_si_blurry_figures(group), _teraflops(group)] if group else ["", "", ""]
+        rows.append(row)
+    return markdown_table(header, rows)
+
+
+def _trials(groups: Sequence[Group]) -> str:
+    """A row for each group, and a column for each setting in which the groups differ."""
+    keys = varying(settings_of(groups))
+    rows = [
+        [
+            *(group.settings.get(key, "") for key in keys),
+            len(group.runs),
+            *_si_blurry_figures(group),
+            list_devices([group]),
+        ]
+        for group in groups
+    ]
+    header = [*(f"`{key}`" for key in keys), "Seeds", "A_AUC", "A_last", "Run on"]
+    return markdown_table(header, rows, labels=len(keys))
+
+
+def _si_blurry_figures(group: Group) -> list[str]:
+    return [_figure(group, "a_auc"), _figure(group, "a_last")]
+
+
+def _teraflops(group: Group) -> str:
+    flops = group.values("flops")
+    return "" if flops.empty else f"{flops.mean() / 1e12:,.1f}"
 
 
 def _precisions(group: Group) -> str:
@@ -226,7 +274,7 @@ def _gpu(groups: Sequence[Group]) -> str:
     if not gpu.RECORD.exists():
         return "**Nothing has run on a card yet,** so there are no figures."
     stages = json.loads(gpu.RECORD.read_text())["stages"]
-    table = _markdown(gpu_table.HEADER, gpu_table.rows(stages), labels=2)
+    table = markdown_table(gpu_table.HEADER, gpu_table.rows(stages), labels=2)
     return f"{gpu_table.caption(stages)}\n\n{table}"
 
 
@@ -263,15 +311,10 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int = 1) -> str:
-    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
-
-
 _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
-    "settings": lambda _: _markdown(reference.HEADER, reference.of_runs(), labels=4),
-    "part_settings": lambda _: _markdown(reference.HEADER, reference.of_parts(), labels=4),
-    "method_settings": lambda _: _markdown(reference.HEADER, reference.of_methods(), labels=4),
+    "settings": lambda _: markdown_table(reference.HEADER, reference.of_runs(), labels=4),
+    "part_settings": lambda _: markdown_table(reference.HEADER, reference.of_parts(), labels=4),
+    "method_settings": lambda _: markdown_table(reference.HEADER, reference.of_methods(), labels=4),
     "boundaries": _boundaries,
     "mai": _mai,
     "later_rivals": _later_rivals,
@@ -284,6 +327,9 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "candidate": lambda groups: _with_own(selections.candidate(groups)),
     "untuned": lambda groups: _with_own(selections.untuned(groups)),
     "gpu": _gpu,
+    "prompts": _prompts,
+    "floor_search": lambda groups: _trials(selections.floor(groups, validated=True)),
+    "floor": lambda groups: _trials(selections.floor(groups, validated=False)),
     "ablation": lambda groups: _variants(selections.ablation(groups)),
     "confirmation": lambda groups: _variants(selections.ablation(groups, width=64)),
 }

@@ -9,7 +9,16 @@ from experiments import figure, selections, tables
 from tests.support import train
 
 VALIDATED = "experiment=best method=er_las data.validation=0.1 backbone.width=16"
+VIT = "data=cifar100 protocol=mkd stream=si_blurry backbone=timm backbone.name=vit"
+TINY, BASE = f"{VIT}_tiny_patch16_224", f"{VIT}_base_patch16_224 method=slda"
 ACCURACIES = {
+    f"{TINY} method=er buffer=500": [60.0],
+    f"{TINY} method=er buffer=2000": [64.0, 66.0],
+    f"{TINY} method=er_cba buffer=2000": [67.0],
+    f"{TINY} method=slda": [55.0],
+    f"{BASE} data.validation=0.1": [80.0],
+    f"{BASE} data.validation=0.1 stream.batch_size=64": [81.0],
+    BASE: [82.0, 84.0],
     "data=cifar100 buffer=5000 method=der_cba": [25.0],
     "data=cifar10 buffer=200 stream.blur=30 method=er": [50.0],
     "data=cifar10 buffer=200 method=er_cba": [37.0],
@@ -39,7 +48,9 @@ def groups(tiny, tmp_path_factory):
             }
             folder = results / f"{index}-{seed}"
             folder.mkdir()
-            replace(template, config=config, acc=acc, readouts=readouts).write(folder)
+            figures = {"acc": acc, "a_auc": acc + 1, "a_last": acc - 1}
+            cost = {**template.cost, "flops": acc * 1e12}
+            replace(template, config=config, readouts=readouts, cost=cost, **figures).write(folder)
     return [at_full_size(group) for group in selections.load_groups(results)]
 
 
@@ -139,6 +150,24 @@ def test_validation_runs_at_full_width_have_their_own_table(groups):
 def test_a_candidate_and_a_narrow_run_on_another_dataset_stand_apart_from_the_recipe(groups):
     assert rows("candidate", groups) == [["`deep_las`", "muon", "1", "43.00", "47.00"]]
     assert rows("untuned", groups) == [["`deep_las`", "muon", "1", "51.00", "55.00"]]
+
+
+def test_the_prompts_table_has_a_row_for_each_method_and_columns_for_each_buffer(groups):
+    header = cells(lines("prompts", groups)[0])
+    assert header[2::3] == ["0 slots: A_AUC", "500 slots: A_AUC", "2,000 slots: A_AUC"]
+    assert {row[0]: " / ".join(row[1:]) for row in rows("prompts", groups)} == {
+        "`er`": "1 or 2 /  /  /  / 61.00 / 59.00 / 60.0 / 66.00 ± 1.41 / 64.00 ± 1.41 / 65.0",
+        "`er_cba`": "1 /  /  /  /  /  /  / 68.00 / 66.00 / 67.0",
+        "`slda`": "1 / 56.00 / 54.00 / 55.0 /  /  /  /  /  / ",
+    }
+
+
+def test_the_floor_keeps_its_search_apart_from_its_test_and_from_other_tables(groups):
+    assert [row[:3] for row in rows("floor", groups)] == [["2", "84.00 ± 1.41", "82.00 ± 1.41"]]
+    assert cells(lines("floor_search", groups)[0])[0] == "`stream.batch_size`"
+    assert [row[2] for row in rows("floor_search", groups)] == ["81.00", "82.00"]
+    assert rows("mai", groups) == rows("later_rivals", groups) == []
+    assert rows("floor", []) == rows("prompts", []) == []
 
 
 def test_the_figure_has_a_line_for_each_headline_run_alone(groups, tmp_path):
