@@ -13,7 +13,14 @@ from cba_lightning.device.transfer import to_device
 
 @dataclass(frozen=True)
 class ImageSet:
-    """The given rows of `pixels` (N, 3, H, W), with a label for each, served on `device`."""
+    """Some labelled images, such as a task's or the buffer's. No pixel is copied until `load`.
+
+    Attributes:
+        pixels: The uint8 tensor (N, 3, H, W) that this set shares with others.
+        rows: The rows of `pixels` that belong to this set.
+        labels: The label of each of its images, on the host.
+        device: Where `load` puts the images.
+    """
 
     pixels: Tensor
     rows: np.ndarray
@@ -25,13 +32,15 @@ class ImageSet:
         return cls(pixels, np.arange(len(labels)), labels, pixels.device)
 
     def __len__(self) -> int:
+        """`len(images)` is the number of images."""
         return len(self.rows)
 
     def __getitem__(self, which: np.ndarray | slice) -> Self:
-        """A subset, by positions or by a mask. No pixel is copied."""
+        """`images[which]` is a subset, chosen by positions or by a mask."""
         return replace(self, rows=self.rows[which], labels=self.labels[which])
 
     def of_classes(self, classes: range) -> Self:
+        """The subset whose labels lie in this range."""
         return self[(self.labels >= classes.start) & (self.labels < classes.stop)]
 
     def load(self) -> tuple[Tensor, Tensor]:
@@ -40,6 +49,7 @@ class ImageSet:
         return to_device(images, self.device), to_device(self.labels, self.device)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Load the images and labels in order, `size` at a time."""
         for start in range(0, len(self), size):
             yield self[start : start + size].load()
 
