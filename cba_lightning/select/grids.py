@@ -1,4 +1,4 @@
-"""From a stored run's settings back to the few words that ask for them."""
+"""Turns the settings of a stored run back into the few overrides that would give them."""
 
 import re
 from collections.abc import Container
@@ -32,7 +32,10 @@ _PARTS = {
 
 
 def grid_for(config: dict[str, Any], folder: Path) -> Grid:
-    """A grid of one job that has these settings on the test set. `folder` is the `--config-dir`."""
+    """A grid whose one job has the settings in `config`, but is scored on the test set.
+
+    `folder` is the user's `--config-dir`, in which their own methods are looked up.
+    """
     config_dir, wanted = use_config_dir(folder) if folder.is_dir() else None, _settings(config)
     grid: Grid = {"protocol": wanted["protocol"]} if wanted["protocol"] != "cba" else {}
     grid |= {"data": wanted["data.name"]}
@@ -57,7 +60,7 @@ def grid_for(config: dict[str, Any], folder: Path) -> Grid:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings to ask for. They include where the data is, which no run's name covers."""
+    """The settings that the grid must give: those in the run's name, and the data's paths."""
     settings = defining_settings(config) | flatten(config["data"], "data.")
     return {key: value for key, value in settings.items() if key not in ("seed", "data.validation")}
 
@@ -70,7 +73,7 @@ def _identity(part: str) -> list[str]:
 def _option(
     part: str, config: dict[str, Any], grid: Grid, config_dir: Path | None
 ) -> tuple[str, dict[str, Any]]:
-    """The group's option that has the run's class, and the unchecked settings with it."""
+    """The option of this part that has the run's class, and the settings that it leads to."""
     own_files = config_dir.glob(f"{part}/*.yaml") if config_dir else ()
     known = options(part) + [file.stem for file in own_files]
     likely = [method_label(config)] * (part == "method") + [config[part].get("name")]
