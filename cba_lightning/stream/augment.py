@@ -1,4 +1,4 @@
-"""The paper's augmentation, for a whole batch at once, with each image's own randomness.
+"""What an augmentation is, and the CBA paper's random crop and flip.
 
 An augmentation makes its random choices on the host and sends them to the device in one copy, so
 it never waits for a GPU. B: images; H, W: their height and width.
@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from cba_lightning.device.transfer import to_device
 
-# From uint8 images (B, 3, H, W) to new ones of the same shape.
+# It maps uint8 images (B, 3, H, W) to new ones, of the same size or of the backbone's input size.
 Augmentation = Callable[[Tensor, np.random.Generator], Tensor]
 
 
@@ -44,3 +45,18 @@ class CropAndFlip:
         taken = sent[:, :height, None] + sent[:, None, height:]
         pixels = padded.reshape(-1, channels).index_select(0, taken.flatten())
         return pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+def resized(images: Tensor, side: int) -> Tensor:
+    """Resize square images bilinearly, as `Classifier` does. They keep their dtype."""
+    if images.shape[-1] == side:
+        return images
+    shrinks = side < images.shape[-1]
+    pixels = F.interpolate(images.float(), side, mode="bilinear", antialias=shrinks)
+    return pixels if images.is_floating_point() else pixels.round_().to(images.dtype)
+
+
+def join_images(*batches: Tensor) -> Tensor:
+    """Concatenate batches of images. If an augmentation has enlarged some, enlarge the others."""
+    side = max(images.shape[-1] for images in batches)
+    return torch.cat([resized(images, side) for images in batches])

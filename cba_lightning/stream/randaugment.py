@@ -5,7 +5,7 @@ that drew alike are transformed together.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -20,12 +20,30 @@ Operation = Callable[[Tensor], Tensor]
 LEVELS = 30
 
 
-@cache
+def unchanged(images: Tensor) -> Tensor:
+    return images
+
+
 def operations(magnitude: int, side: int) -> list[tuple[Operation, Operation]]:
-    """The 14 operations, each with either sign. An unsigned one is listed twice."""
+    """RandAugment's 14 operations, each with either sign. Only AutoAugment inverts an image."""
+    named = named_operations(magnitude, LEVELS, side)
+    return [pair for name, pair in named.items() if name != "Invert"]
+
+
+@cache
+def named_operations(
+    magnitude: int, levels: int, side: int
+) -> dict[str, tuple[Operation, Operation]]:
+    """Each operation under torchvision's name, with either sign. An unsigned one is listed twice.
+
+    Args:
+        magnitude: The operations' strength, from 0 to `levels`.
+        levels: The highest magnitude.
+        side: The side of the square images that they will be given.
+    """
 
     def strength(weakest: float, strongest: float) -> float:
-        return float(torch.linspace(weakest, strongest, LEVELS + 1)[magnitude])
+        return float(torch.linspace(weakest, strongest, levels + 1)[magnitude])
 
     shear, angle = math.degrees(math.atan(strength(0, 0.3))), strength(0, 30)
     shift, change = int(strength(0, 150 / 331 * side)), strength(0, 0.9)
@@ -34,25 +52,29 @@ def operations(magnitude: int, side: int) -> list[tuple[Operation, Operation]]:
         move = partial(F.affine, angle=0.0, translate=translate, scale=1.0, shear=shear, **centre)
         return _as_gather(move, side)
 
-    signed: list[Callable[[int], Operation]] = [
-        lambda sign: affine([0, 0], [sign * shear, 0.0], center=[0, 0]),
-        lambda sign: affine([0, 0], [0.0, sign * shear], center=[0, 0]),
-        lambda sign: affine([sign * shift, 0], [0.0, 0.0]),
-        lambda sign: affine([0, sign * shift], [0.0, 0.0]),
-        lambda sign: _as_gather(partial(F.rotate, angle=sign * angle), side),
-        lambda sign: partial(F.adjust_brightness, brightness_factor=1 + sign * change),
-        lambda sign: partial(F.adjust_saturation, saturation_factor=1 + sign * change),
-        lambda sign: partial(F.adjust_contrast, contrast_factor=1 + sign * change),
-        lambda sign: partial(_sharpened, factor=1 + sign * change),
-    ]
-    unsigned: list[Operation] = [
-        lambda images: images,
-        partial(F.posterize, bits=round(strength(8, 4))),
-        partial(F.solarize, threshold=255 * strength(1, 0)),
-        F.autocontrast,
-        F.equalize,
-    ]
-    return [(make(1), make(-1)) for make in signed] + [(same, same) for same in unsigned]
+    signed: dict[str, Callable[[int], Operation]] = {
+        "ShearX": lambda sign: affine([0, 0], [sign * shear, 0.0], center=[0, 0]),
+        "ShearY": lambda sign: affine([0, 0], [0.0, sign * shear], center=[0, 0]),
+        "TranslateX": lambda sign: affine([sign * shift, 0], [0.0, 0.0]),
+        "TranslateY": lambda sign: affine([0, sign * shift], [0.0, 0.0]),
+        "Rotate": lambda sign: _as_gather(partial(F.rotate, angle=sign * angle), side),
+        "Brightness": lambda sign: partial(
+            F.adjust_brightness, brightness_factor=1 + sign * change
+        ),
+        "Color": lambda sign: partial(F.adjust_saturation, saturation_factor=1 + sign * change),
+        "Contrast": lambda sign: partial(F.adjust_contrast, contrast_factor=1 + sign * change),
+        "Sharpness": lambda sign: partial(_sharpened, factor=1 + sign * change),
+    }
+    unsigned: dict[str, Operation] = {
+        "Identity": unchanged,
+        "Posterize": partial(F.posterize, bits=round(strength(8, 4))),
+        "Solarize": partial(F.solarize, threshold=255 * strength(1, 0)),
+        "AutoContrast": F.autocontrast,
+        "Equalize": F.equalize,
+        "Invert": F.invert,
+    }
+    pairs = {name: (make(1), make(-1)) for name, make in signed.items()}
+    return pairs | {name: (same, same) for name, same in unsigned.items()}
 
 
 def _as_gather(move: Operation, side: int) -> Operation:
@@ -85,12 +107,18 @@ class RandomOperation:
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         table = [one for pair in operations(self.magnitude, images.shape[-1]) for one in pair]
-        rows_of: dict[Operation, list[int]] = {}
-        for row, drawn in enumerate(rng.integers(len(table), size=len(images))):
-            rows_of.setdefault(table[drawn], []).append(row)
-        grouped = np.array([row for rows in rows_of.values() for row in rows], dtype=np.int64)
-        sent = to_device(grouped, images.device).split([len(rows) for rows in rows_of.values()])
-        result = torch.empty_like(images)
-        for operation, rows in zip(rows_of, sent, strict=True):
-            result[rows] = operation(images[rows].contiguous())
-        return result
+        drawn = rng.integers(len(table), size=len(images))
+        return apply_each([table[number] for number in drawn], images)
+
+
+def apply_each(chosen: Sequence[Operation], images: Tensor) -> Tensor:
+    """Apply to each image the operation at its position, in one call for each distinct one."""
+    rows_of: dict[Operation, list[int]] = {}
+    for row, operation in enumerate(chosen):
+        rows_of.setdefault(operation, []).append(row)
+    grouped = np.array([row for rows in rows_of.values() for row in rows], dtype=np.int64)
+    sent = to_device(grouped, images.device).split([len(rows) for rows in rows_of.values()])
+    result = torch.empty_like(images)
+    for operation, rows in zip(rows_of, sent, strict=True):
+        result[rows] = operation(images[rows].contiguous())
+    return result
