@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
-from tqdm import tqdm
 
 from cba_lightning.cli.grid import as_overrides, check_count, expand, parse_axes
 from cba_lightning.cli.imports import importing_much
 from cba_lightning.cli.job import Outcome
 from cba_lightning.cli.launcher import launch
 from cba_lightning.common.errors import NotDownloadedError, UserError
+from cba_lightning.common.progress import progress_bar
 from cba_lightning.config.compose import Composer
 from cba_lightning.config.explain import explained
 from cba_lightning.config.quoting import quote_values
@@ -136,9 +136,7 @@ class Sweep:
     def plan(self, download: bool) -> list[Job]:
         """Find each job's folder, or the reason for which the job is refused."""
         jobs = [Job(overrides) for overrides in self.expand()]
-        for job in tqdm(
-            jobs, "Planning", unit="job", leave=False, disable=len(jobs) < 100, mininterval=1
-        ):
+        for job in progress_bar("Planning", jobs, unit="job", disable=len(jobs) < 100):
             try:
                 job.plan = self._plan_job(job.overrides, download)
             except NotDownloadedError:

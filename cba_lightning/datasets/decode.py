@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-from tqdm import tqdm
 
+from cba_lightning.common.progress import progress_bar
 from cba_lightning.datasets.depth import Depth
 
 # Half as much again as the largest phone cameras take.
@@ -68,14 +68,7 @@ def decode_files(
     try:
         with (
             ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
-            tqdm(
-                desc=title,
-                total=len(names),
-                unit="image",
-                leave=False,
-                mininterval=1,
-                disable=not title,
-            ) as bar,
+            progress_bar(title, total=len(names), unit="image", disable=not title) as bar,
         ):
             for start in range(0, len(names), _WINDOW):
                 for pixels in pool.map(decode, names[start : start + _WINDOW]):

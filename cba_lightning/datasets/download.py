@@ -2,14 +2,17 @@
 
 import hashlib
 import http.client
+import logging
 import urllib.request
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.common.files import atomic_file
+from cba_lightning.common.progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 STALL_SECONDS = 60.0
 
@@ -29,13 +32,14 @@ def download(url: str, md5: str, target: Path) -> None:
 
 
 def _fetch(url: str, md5: str, target: Path) -> None:
+    log.info("Downloading %s", target)
     digest = hashlib.md5(usedforsecurity=False)
     with (
         urllib.request.urlopen(url, timeout=STALL_SECONDS) as response,
         atomic_file(target) as file,
     ):
         size = int(response.headers.get("Content-Length", 0)) or None
-        with tqdm(desc=target.name, total=size, unit="B", unit_scale=True) as bar:
+        with progress_bar(target.name, total=size, unit="B", unit_scale=True) as bar:
             while chunk := response.read(2**18):
                 file.write(chunk)
                 digest.update(chunk)

@@ -8,6 +8,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from tqdm import tqdm
 
+from cba_lightning.common.progress import progress_bar
 from cba_lightning.evaluation.evaluator import OWN_PREDICTION
 from cba_lightning.stream.batches import StreamBatch
 from cba_lightning.training.objects import RunObjects
@@ -23,17 +24,13 @@ class Progress(Callback):
         self._bar: tqdm[Any] | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._bar = tqdm(
+        self._bar = progress_bar(
+            "Training",
             total=len(self.stream),
             initial=self.stream.position,
             disable=not self.bar,
             unit="step",
-            leave=False,
-            dynamic_ncols=True,
             smoothing=0.02,
-            # A log file gets a line now and then, not ten a second.
-            mininterval=0.1 if sys.stderr.isatty() else 60,
-            maxinterval=60,
         )
 
     def on_train_batch_end(
@@ -41,7 +38,7 @@ class Progress(Callback):
     ) -> None:
         assert self._bar is not None
         task = f"Task {batch.task.index + 1}/{self.tasks}"
-        self._bar.set_description(task, refresh=False)
+        self._bar.set_description_str(task, refresh=False)
         if (rows := module.history.rows) and "loss/total" in rows[-1]:
             self._bar.set_postfix_str(f"loss {rows[-1]['loss/total']:.3f}", refresh=False)
         self._bar.update()

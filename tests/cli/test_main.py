@@ -57,6 +57,6 @@ def test_a_run_shows_progress_prints_its_figures_and_writes_its_result():
     result = load_result(folder)
     assert f"ACC {result.acc:.2f}  FM {result.fm:.2f}" in done.stdout
     assert " ".join(f"{value:.1f}" for value in result.accuracy_matrix[-1]) in done.stdout
-    assert "141/141" in done.stderr
+    assert "Task 5/5: " in done.stderr
     assert "Warning" not in done.stderr
     assert [path.name for path in Path().iterdir()] == ["runs"]

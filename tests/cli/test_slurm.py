@@ -87,7 +87,7 @@ def test_jobs_requeued_by_hand_and_by_their_time_limit_finish_as_if_unbroken(tin
         files = Path("runs/.sweeps").glob(f"*/.submitit/*_{task}/*_log.*")
         return "".join(file.read_text() for file in sorted(files))
 
-    wait_for(lambda: "step/s" in log(0), process)
+    wait_for(lambda: "Task 1/3: " in log(0), process)
     slurm("scontrol", "requeue", slurm("squeue", "--noheader", "--format=%F").split()[0] + "_0")
     done = finish(process, timeout=1500)
     assert "2 jobs: 2 done" in done.stdout, done.stdout + done.stderr

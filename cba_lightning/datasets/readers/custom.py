@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
-from tqdm import tqdm
 
 from cba_lightning.common.errors import NotDownloadedError, UserError
+from cba_lightning.common.progress import progress_bar
 from cba_lightning.common.seeds import restored_globals, seed_globals
 from cba_lightning.datasets.columns import role_of, the_column
 from cba_lightning.datasets.decode import square_pixels
@@ -57,7 +57,7 @@ def _manifest(data: Data, scratch: IO[bytes]) -> Manifest:
     parts = []
     for name, split in zip(("train", "test"), splits, strict=False):
         columns: dict[str, Any] = {key: [] for key in keys}
-        for index in tqdm(range(len(split)), "Reading", unit="image", leave=False, mininterval=1):
+        for index in progress_bar("Reading", range(len(split)), unit="image"):
             with _naming(f"Item {index} of {data._target_}"):
                 item = _as_dict(split[index])
                 pixels = square_pixels(as_image(item[image]), side, depth, ours=False)
