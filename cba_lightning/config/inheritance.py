@@ -29,7 +29,12 @@ def inherit(config: DictConfig, overrides: Iterable[str]) -> None:
     if not config.continue_from:
         return
     file = Path(config.continue_from).expanduser() / "result.json"
-    earlier = _earlier_settings(file)
+    earlier = settings_of_run(file.parent)
+    if not file.with_name("state.pt").exists():
+        raise UserError(
+            f"{file.parent} has kept no learning state. Repeat its command with keep_state=true "
+            "rerun=true. A method that needs all tasks in advance keeps none."
+        )
     typed = {override.lstrip("+~").partition("=")[0] for override in overrides}
     chosen = typed | ({"cba"} if "method" in typed else set())  # As in `method=er_cba`.
     kept = {key: OmegaConf.select(config, key) for key in (*typed, *_LOCAL) if "." in key}
@@ -51,27 +56,45 @@ def inherit(config: DictConfig, overrides: Iterable[str]) -> None:
             OmegaConf.update(config, key, value, merge=False, force_add=True)
 
 
-def _earlier_settings(file: Path) -> dict[str, Any]:
-    """The settings in a result file, with the data's paths as they read from here."""
-    folder = file.parent
+def result_file(folder: Path) -> Path:
+    """The file with a finished run's result, which has another name while the run is repeated."""
+    current, previous = folder / "result.json", folder / "previous-result.json"
+    return previous if previous.exists() and not current.exists() else current
+
+
+def settings_of_run(folder: Path) -> dict[str, Any]:
+    """A finished run's stored settings, with relative paths as the current directory reaches them.
+
+    The values are not checked. Pass them through `trust` before anything is built from them.
+    """
     try:
-        settings = dict(json.loads(file.read_bytes())["config"])
-        data, start = settings["data"], _starting_directory(folder, Path(settings["out"]))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"continue_from={folder} is not the folder of a finished run: {error}"
-        ) from error
-    if not (folder / "state.pt").exists():
-        raise UserError(
-            f"{folder} has kept no learning state. Repeat its command with keep_state=true "
-            "rerun=true. A method that needs all tasks in advance keeps none."
-        )
+        result = json.loads(result_file(folder).read_bytes())
+        settings = dict(result["config"])
+        start = _starting_directory(folder, Path(settings["out"]))
+        _relocate_data(settings["data"], start)
+        for key in result.get("code", ()):  # It has a hash of each file that an argument names.
+            _relocate_argument(settings, key.split("."), start)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder} is not the folder of a finished run: {error}") from error
+    return settings
+
+
+def _relocate_argument(section: Any, names: list[str], start: Path) -> None:
+    name, *inner = names
+    if not isinstance(section, dict) or name not in section:
+        return
+    if inner:
+        _relocate_argument(section[name], inner, start)
+    elif not isinstance(section[name], dict):
+        section[name] = _from_here(section[name], start)
+
+
+def _relocate_data(data: dict[str, Any], start: Path) -> None:
     root = start / os.path.expanduser(data.get("root") or "")
     for key in data.keys() & {"root", "arguments"}:
         data[key] = _from_here(data[key], start)
     for key in data.keys() & {"labels", "test_labels"}:
         data[key] = _from_here(data[key], start, unless_in=root)  # A table is sought there first.
-    return settings
 
 
 def _starting_directory(folder: Path, out: Path) -> Path:

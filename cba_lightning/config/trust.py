@@ -22,7 +22,7 @@ def check_trust(file: Path, parts: dict[str, Any], trust: Trust) -> None:
     if untrusted := [name for name in wanted if not {name, name.replace(":", ".")} & names]:
         raise UserError(
             f"{file} would run {', '.join(untrusted)}, which is not built in. If you trust that "
-            f"code, load it with trust={untrusted}, or give predict --trust {','.join(untrusted)}."
+            f"code, load it with trust={untrusted}, or give --trust {','.join(untrusted)}."
         )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.common.files import write_json
+from cba_lightning.config.inheritance import STARTED_IN
 from cba_lightning.runs import result
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ STATUS_FORMAT = 1
 REQUEST_FILE = "requested.json"
 REQUEST_FORMAT = 1
 PREDICTOR_FILE = "predictor.safetensors"
+COMMAND_FILE = "command.txt"
+SOURCE_FOLDER = "source"
 
 
 @dataclass(frozen=True)
@@ -120,9 +124,9 @@ class RunFolder:
         finally:
             lock.release()
             with contextlib.suppress(OSError):  # A shortened run may have left nothing else.
-                if {file.name for file in self.path.iterdir()} <= {".lock"}:
-                    (self.path / ".lock").unlink(missing_ok=True)
-                    self.path.rmdir()
+                written_first = {".lock", COMMAND_FILE, SOURCE_FOLDER, STARTED_IN}
+                if {file.name for file in self.path.iterdir()} <= written_first:
+                    shutil.rmtree(self.path)
 
     @contextlib.contextmanager
     def attempt(self, config: dict[str, Any]) -> Iterator[None]:

@@ -1,0 +1,76 @@
+"""What a run's folder keeps about how it was started: the command, and the user's source files.
+
+Both are for people to read. Nothing in this package runs or imports them.
+"""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from cba_lightning.common.errors import UserError
+from cba_lightning.common.loaded_text import PACKAGE, is_installed, loaded_text
+from cba_lightning.common.source_files import source_files
+from cba_lightning.config.inheritance import STARTED_IN
+from cba_lightning.config.quoting import as_string
+from cba_lightning.config.schema import Settings
+from cba_lightning.runs.run_folder import COMMAND_FILE, SOURCE_FOLDER, RunFolder
+
+
+def keep_origin(
+    folder: RunFolder, settings: Settings, code: Mapping[str, str], command: Sequence[str] | None
+) -> None:
+    """Write the command, the working directory and the user's source files into a run's folder.
+
+    Args:
+        folder: The run's folder, which the caller has locked.
+        settings: The run's settings.
+        code: The hashes by which the run is named, by module.
+        command: The words after `cba-lightning`, or None if the run was started from Python.
+    """
+    if folder.finished and (folder.path / COMMAND_FILE).exists():
+        return  # A repeat may be cut short, and then the earlier result stays with its command.
+    try:
+        (folder.path / COMMAND_FILE).write_bytes(os.fsencode(_command_text(folder, command)))
+        start = os.path.relpath(Path.cwd(), folder.path.resolve())
+        (folder.path / STARTED_IN).write_bytes(os.fsencode(start))
+        shutil.rmtree(folder.path / SOURCE_FOLDER, ignore_errors=True)
+        for name, text in _own_sources(settings, code):
+            copy = folder.path / SOURCE_FOLDER / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(text)
+    except OSError as error:
+        raise UserError(f"{folder.path} cannot be written: {error}") from error
+
+
+def _command_text(folder: RunFolder, command: Sequence[str] | None) -> str:
+    if command is not None:
+        return shlex.join(["cba-lightning", *command]) + "\n"
+    like = shlex.quote(f"like={as_string(str(folder.path))}")
+    return f"# This run was started from Python. For its settings, use:\ncba-lightning {like}\n"
+
+
+def _own_sources(settings: Settings, code: Mapping[str, str]) -> Iterator[tuple[Path, bytes]]:
+    """Each of the user's Python files, by its path on the import path, as it was loaded."""
+    # A key is a module's name, or "module:Class". A built-in module that is as it was released
+    # has its version, such as "v2", in place of a hash.
+    modules = {key.partition(":")[0] for key, found in code.items() if not found.startswith("v")}
+    if settings.data._target_:
+        modules.add(settings.data._target_.replace(":", ".").rpartition(".")[0])
+    package_of_method = settings.method.module.partition(".")[0]
+
+    for file in source_files(modules):
+        package = file.module.partition(".")[0]
+        if package == PACKAGE:
+            is_own = file.module in modules
+        else:
+            is_own = package == package_of_method or not is_installed(file.path)
+        if is_own and (text := loaded_text(file.module, file.path)) is not None:
+            levels = file.module.count(".") + (file.path.name == "__init__.py")
+            yield file.path.relative_to(file.path.parents[levels]), text
+
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))  # A notebook has no file.
+    if "__main__" in modules and script.is_file() and (text := loaded_text("__main__", script)):
+        yield Path(script.name), text
