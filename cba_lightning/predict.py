@@ -19,7 +19,29 @@ _BATCH = 100
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m cba_lightning.predict", description=__doc__)
+    with refusals_exit():
+        check_line_ending(sys.argv[1:] if argv is None else argv)
+        arguments = argument_parser().parse_args(argv)
+        _check_output(arguments.output)
+        files = [file for path in arguments.images for file in _image_files(path)]
+        rows, unreadable = _predict(arguments.run, arguments.trust, arguments.bits, files)
+        if not rows:
+            raise UserError(f"No image could be read: {first_few(unreadable)}.")
+        table = io.StringIO()
+        csv.writer(table, lineterminator="\n").writerows([PREDICTIONS_HEADER, *rows])
+        if arguments.output is None:
+            print(table.getvalue(), end="")
+        else:
+            try:
+                arguments.output.write_text(table.getvalue(), "utf-8", "backslashreplace")
+            except OSError as error:
+                raise UserError(f"--output {arguments.output}: {error.strerror}.") from error
+        if unreadable:
+            raise UserError(f"No row for {first_few(unreadable)}.")
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cba-lightning predict", description=__doc__)
     parser.add_argument("run", type=Path, help="a finished run's folder")
     parser.add_argument("images", type=Path, nargs="+", help="image files, or folders of them")
     parser.add_argument("-o", "--output", type=Path, help="a file to write in place of stdout")
@@ -38,25 +60,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="N",
         help="how many bits 16-bit images use; the default is the run's data.bits",
     )
-    with refusals_exit():
-        check_line_ending(sys.argv[1:] if argv is None else argv)
-        arguments = parser.parse_args(argv)
-        _check_output(arguments.output)
-        files = [file for path in arguments.images for file in _image_files(path)]
-        rows, unreadable = _predict(arguments.run, arguments.trust, arguments.bits, files)
-        if not rows:
-            raise UserError(f"No image could be read: {first_few(unreadable)}.")
-        table = io.StringIO()
-        csv.writer(table, lineterminator="\n").writerows([PREDICTIONS_HEADER, *rows])
-        if arguments.output is None:
-            print(table.getvalue(), end="")
-        else:
-            try:
-                arguments.output.write_text(table.getvalue(), "utf-8", "backslashreplace")
-            except OSError as error:
-                raise UserError(f"--output {arguments.output}: {error.strerror}.") from error
-        if unreadable:
-            raise UserError(f"No row for {first_few(unreadable)}.")
+    return parser
 
 
 def _check_output(path: Path | None) -> None:

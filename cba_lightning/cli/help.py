@@ -10,11 +10,12 @@ from cba_lightning.config.store import GROUPS, options
 _USAGE = """\
 Online continual learning with the Continual Bias Adaptor.
 
-  python -m cba_lightning method=der_cba data=cifar100 buffer=5000
-  python -m cba_lightning -m method=er,er_cba data=digits seed='range(5)'
-  python -m cba_lightning.report runs
-  python -m cba_lightning.select tuning --output mine/experiment/final.yaml
-  python -m cba_lightning.predict RUN IMAGES...
+  cba-lightning method=der_cba data=cifar100 buffer=5000
+  cba-lightning -m method=er,er_cba data=digits seed='range(5)'
+  cba-lightning report runs
+  cba-lightning select tuning --output mine/experiment/final.yaml
+  cba-lightning predict RUN IMAGES...
+  cba-lightning rescore runs --readouts discriminant
 
 Flags:
   -m                 sweep every combination of the values given, or an experiment's grid

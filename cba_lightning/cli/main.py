@@ -47,6 +47,7 @@ def main() -> None:
 
 def _parse_arguments() -> Namespace:
     parser = get_args_parser()
+    parser.prog = "cba-lightning"
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--prepare", action="store_true")
     parser.add_argument("--manifest", type=Path)

@@ -1,0 +1,10 @@
+"""The entry point of the installed command, `cba-lightning`."""
+
+import os
+import sys
+
+
+def main() -> None:
+    # Becoming `python -m cba_lightning` puts the working directory on the import path. A user's
+    # modules are then found there, and this process imports the same code as a launcher's workers.
+    os.execv(sys.executable, [sys.executable, "-m", "cba_lightning", *sys.argv[1:]])
