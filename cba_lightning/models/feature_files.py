@@ -1,0 +1,79 @@
+"""The files of the feature cache: each holds a row of features for each image of one set.
+
+A row carries a checksum. Whatever follows the first missing or damaged row is computed again, so
+an interrupted filling resumes by the same rule that repairs a file.
+"""
+
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+SUFFIX = ".features"
+# Given a row, this yields the features of the images from that row on, one batch at a time.
+Compute = Callable[[int], Iterable[np.ndarray]]
+
+
+def row_type(features: np.ndarray) -> np.dtype:
+    """The layout of a row in the file, for features like those of this batch."""
+    return np.dtype([("features", features.dtype, features.shape[1:]), ("checksum", np.uint32)])
+
+
+def filled(path: Path, row: np.dtype, count: int, batch_size: int, compute: Compute) -> np.ndarray:
+    """Return the features of `count` images from `path`, after computing any that it lacks.
+
+    Of several processes that want the same file, one fills it while the others wait.
+    """
+    stored = _sound_rows(path, row)
+    if len(stored) < count:
+        with FileLock(path.with_suffix(".lock")):
+            start = len(stored := _sound_rows(path, row))
+            if start < count:
+                start -= start % batch_size  # Another batch could round the features differently.
+                stored = _write(path, row, start, compute(start))
+    with suppress(OSError):  # A read-only cache is never trimmed, so it needs no time of last use.
+        os.utime(path)
+    return stored["features"]
+
+
+def make_room(folder: Path, keep: set[Path], allowed_bytes: float) -> None:
+    """Delete the files that were used longest ago, until all but `keep` fit into the allowance."""
+    others = []
+    for path in set(folder.glob(f"*{SUFFIX}")) - keep:
+        with suppress(FileNotFoundError):  # Another run has just deleted it.
+            status = path.stat()
+            others.append((status.st_mtime, status.st_size, path))
+    for _, size, path in sorted(others, reverse=True):
+        allowed_bytes -= size
+        if allowed_bytes < 0:
+            path.unlink(missing_ok=True)  # A run that is using it keeps its open copy.
+
+
+def _sound_rows(path: Path, row: np.dtype) -> np.ndarray:
+    try:
+        count = path.stat().st_size // row.itemsize
+        rows = np.asarray(np.memmap(path, row, "r", shape=count)) if count else np.empty(0, row)
+    except FileNotFoundError:
+        return np.empty(0, row)
+    damaged = np.flatnonzero(_checksums(rows["features"]) != rows["checksum"])
+    return rows[: damaged[0]] if len(damaged) else rows
+
+
+def _write(path: Path, row: np.dtype, start: int, batches: Iterable[np.ndarray]) -> np.ndarray:
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(start * row.itemsize)
+        for features in batches:
+            rows = np.empty(len(features), row)
+            rows["features"], rows["checksum"] = features, _checksums(features)
+            file.write(rows.tobytes())
+            file.flush()
+        return np.asarray(np.memmap(file, row, "r", shape=file.tell() // row.itemsize))
+
+
+def _checksums(features: np.ndarray) -> np.ndarray:
+    return np.array([zlib.crc32(row.tobytes()) for row in features], dtype=np.uint32)

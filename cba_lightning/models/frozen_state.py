@@ -1,0 +1,71 @@
+"""Tells whether two classifiers with frozen backbones compute the same features."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cba_lightning.models.backbones import Frozen
+from cba_lightning.models.channels_last import subsample
+from cba_lightning.models.cost import PassCounter
+
+if TYPE_CHECKING:
+    from cba_lightning.models.classifier import Classifier
+
+_PLAIN = (bool, int, float, str, tuple)
+
+
+class FrozenState(NamedTuple):
+    """All that decides a classifier's features, apart from the images and the layers' code."""
+
+    options: list[Any]
+    tensors: list[Tensor]
+
+    def stamp(self) -> list[Any]:
+        """A value that is quick to compare, and changes whenever PyTorch sees a tensor change."""
+        return [self.options, [(id(one), one.data_ptr(), one._version) for one in self.tensors]]
+
+    def digest(self) -> str:
+        """A hash of the options and of the tensors' contents."""
+        digest = hashlib.sha256(repr(self.options).encode())
+        for tensor in self.tensors:
+            digest.update(repr((tensor.shape, tensor.dtype)).encode())
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+def frozen_state(classifier: "Classifier") -> FrozenState | None:
+    """Return None unless the backbone is frozen, and no method has thawed or hooked any of it."""
+    if type(classifier.backbone) is not Frozen:
+        return None
+    options: list[Any] = [classifier.bf16, classifier.input_size]
+    tensors = [classifier.mean, classifier.std]
+    for layer in classifier.backbone.modules():
+        if layer.training or _is_hooked(layer):
+            return None
+        # The classifier's own mean and deviation are what counts, not those that a layer suggests.
+        attributes = {key: value for key, value in vars(layer).items() if key != "normalization"}
+        options.append(type(layer).__qualname__)
+        options += [item for item in attributes.items() if isinstance(item[1], _PLAIN)]
+        tensors += _tensors_of(layer)
+    if any(tensor.requires_grad or tensor.is_inference() for tensor in tensors):
+        return None
+    return FrozenState(options, tensors)
+
+
+def _tensors_of(layer: nn.Module) -> Iterator[Tensor]:
+    for value in (*layer._parameters.values(), *layer._buffers.values(), *vars(layer).values()):
+        if isinstance(value, Tensor):
+            yield value
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    """Whether the layer runs any code beside its class's, apart from our own two hooks."""
+    before, after = layer._forward_pre_hooks.values(), layer._forward_hooks.values()
+    return (
+        "forward" in vars(layer)
+        or any(getattr(hook, "func", None) is not subsample for hook in before)
+        or any(not isinstance(hook, PassCounter) for hook in after)
+    )

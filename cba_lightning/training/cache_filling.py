@@ -1,0 +1,128 @@
+"""Gives a run's frozen backbone its cache of features, after filling what the disk still lacks."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from cba_lightning.common.errors import UserError
+from cba_lightning.common.seeds import restored_globals
+from cba_lightning.config.schema import Settings
+from cba_lightning.datasets.images import Dataset, ImageSet
+from cba_lightning.device import hardware
+from cba_lightning.models import feature_files
+from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.feature_cache import FeatureCache, Table
+from cba_lightning.models.frozen_state import frozen_state
+from cba_lightning.runs.code import code_of_layers
+from cba_lightning.stream.curriculum import Curriculum
+
+log = logging.getLogger(__name__)
+
+# Features can round differently in another batch, so the batches depend on no setting.
+BATCH_SIZES = {"cpu": 8, "cuda": 128}
+
+
+def attach_feature_cache(
+    owner: nn.Module,
+    model: Classifier,
+    stored: torch.Tensor,
+    settings: Settings,
+    dataset: Dataset,
+    curriculum: Curriculum,
+) -> FeatureCache | None:
+    """Return the cache, or None if the backbone is not frozen or the features are over the limit.
+
+    Args:
+        owner: Every classifier inside this module is given the cache.
+        model: The classifier whose features are cached.
+        stored: The replay buffer's images.
+        settings: The run's settings.
+        dataset: The run's images. Its splits are cached whole, so all seeds and streams share them.
+        curriculum: Holds those images on the run's device.
+    """
+    if not settings.feature_cache_gb or settings.trainer.fast_dev_run or not frozen_state(model):
+        return None
+    serves_training = bool(settings.data.validation) or _is_unaugmented(settings)
+    needed = {"training": serves_training, "test": not settings.data.validation}
+    pixels, device = curriculum.train.pixels, curriculum.train.device
+    splits = {
+        name: replace(images, pixels=pixels, device=device)
+        for name, images in (("training", dataset.train), ("test", dataset.test))
+        if needed[name]
+    }
+    try:
+        with restored_globals():
+            found = _tables(model.snapshot(), splits, settings)
+    except OSError as error:
+        raise UserError(
+            f"The feature cache in {settings.data.cache_path} cannot be filled: {error}. Point "
+            "data.cache to another folder, or do without the cache with feature_cache_gb=0."
+        ) from error
+    if found is None:
+        return None
+    cache = FeatureCache(*found, pixels, stored, serves_training)
+    for module in owner.modules():
+        if isinstance(module, Classifier):
+            module.feature_cache = cache
+    return cache
+
+
+def _is_unaugmented(settings: Settings) -> bool:
+    return settings.augment._target_ is None
+
+
+def _tables(
+    model: Classifier, splits: dict[str, ImageSet], settings: Settings
+) -> tuple[list[Table], str] | None:
+    """Read or compute the features of each split. Also returns the digest of the model's state."""
+    state, device = frozen_state(model), model.mean.device
+    assert state is not None
+    digest, batch_size = state.digest(), BATCH_SIZES[device.type]
+    computation = (digest, code_of_layers(model.backbone), torch.__version__)
+    folder, paths, first_batches = settings.data.cache_path / "features", {}, {}
+    for name, images in splits.items():
+        # Every run computes the first batch again, and its bits are part of the file's name. They
+        # reveal any other cause of different features, such as a new version of a library.
+        first_batches[name] = _features(model, images[:batch_size])
+        key = hashlib.sha256(repr((computation, hardware.device_name(device))).encode())
+        key.update(repr(images.pixels.shape[1:]).encode() + first_batches[name].tobytes())
+        for batch, _ in images.batches(256):
+            key.update(batch.cpu().contiguous().numpy().data)
+        paths[name] = folder / f"{key.hexdigest()[:32]}{feature_files.SUFFIX}"
+
+    row = feature_files.row_type(next(iter(first_batches.values())))
+    size, limit = row.itemsize * sum(map(len, splits.values())), settings.feature_cache_gb * 1e9
+    if size > limit:
+        message = "The features are not cached, as their %.3g GB exceed feature_cache_gb=%g."
+        log.warning(message, size / 1e9, settings.feature_cache_gb)
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    if not all(path.exists() for path in paths.values()):
+        feature_files.make_room(folder, set(paths.values()), limit - size)
+    tables = []
+    for name, images in splits.items():
+        compute = partial(_batches_from, model, images, name, first_batches[name])
+        features = feature_files.filled(paths[name], row, len(images), batch_size, compute)
+        tables.append(Table(images.rows, features))
+    return tables, digest
+
+
+def _batches_from(
+    model: Classifier, images: ImageSet, name: str, first_batch: np.ndarray, row: int
+) -> Iterator[np.ndarray]:
+    batch_size = BATCH_SIZES[images.device.type]
+    log.info("Computing the frozen backbone's features of %d %s images", len(images) - row, name)
+    for start in tqdm(range(row, len(images), batch_size)):
+        yield _features(model, images[start : start + batch_size]) if start else first_batch
+
+
+@torch.no_grad()
+def _features(model: Classifier, images: ImageSet) -> np.ndarray:
+    return model.features(images.load()[0]).cpu().numpy()
