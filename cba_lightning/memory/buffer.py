@@ -15,13 +15,18 @@ from cba_lightning.memory.policies import REJECT, Offer, Policy, Reservoir
 
 
 class Buffer(nn.Module):
-    """Preallocated slots of unaugmented uint8 images, their labels and any further fields.
+    """The replay buffer. Each slot holds an unaugmented image, its label and any further fields.
 
     Args:
         capacity: How many items it may hold.
         image_shape: The channels, height and width of an image.
         policy: Chooses the items to keep. By default it is reservoir sampling.
         most_items: How many items can ever be offered. No more slots than that are allocated.
+
+    Attributes:
+        capacity: How many items it may hold.
+        images: The uint8 pixels in each slot, on the device. Read only the slots that are filled.
+        labels: The label in each slot, on the device.
     """
 
     images: Tensor
@@ -47,12 +52,13 @@ class Buffer(nn.Module):
         self.add_field("labels", (), torch.int64)
 
     def __len__(self) -> int:
+        """`len(buffer)` is the number of filled slots."""
         return len(self.filled)
 
     def add_field(
         self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32
     ) -> None:
-        """Store one more tensor of this shape with each image."""
+        """Store one more tensor of this shape with each image. Call this in `Method.setup`."""
         # Rejected items go to a spare last slot, which keeps every write the same shape.
         self.register_buffer(name, torch.zeros(self.size + 1, *shape, dtype=dtype))
 
@@ -93,12 +99,17 @@ class Buffer(nn.Module):
         return slots
 
     def write(self, slots: np.ndarray, **values: Tensor) -> None:
-        """Put each item into its slot, be that empty or filled. An item for -1 is left out."""
+        """Put each item into the given slot, whether that is empty or filled.
+
+        Args:
+            slots: A slot for each item. An item whose slot is -1 is left out.
+            **values: A tensor for every field: `images`, `labels` and any that were added.
+        """
         self._write(self._checked(slots, len(values.get("labels", slots))), values)
         self._held = None
 
     def replace(self, **values: Tensor) -> None:
-        """Hold exactly these items, in this order."""
+        """Replace all contents with these items, in this order. Give the fields as for `write`."""
         count = len(values["labels"])
         if count > self.size:
             raise ValueError(f"{count} items do not fit into {self.size} slots.")
