@@ -113,6 +113,9 @@ class Settings:
     graphs: bool | str = _incidental(
         False, "replay a GPU's steps as CUDA graphs", choices=(False, True, "auto")
     )
+    feature_cache_gb: float = _incidental(
+        10.0, "disk space for the features of frozen backbones; 0 turns their cache off", least=0
+    )
     trainer: TrainerFlags = field(default_factory=TrainerFlags)
     # A callback can change anything, so each is in the run's name.
     callbacks: dict[str, parts.Part] = _named_parts()

@@ -18,7 +18,7 @@ from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.evaluation.seen_curve import SeenCurve
 from cba_lightning.learning.learner import Learner
 from cba_lightning.models.classifier import Predictor
-from cba_lightning.models.feature_memo import FeatureMemo
+from cba_lightning.models.feature_cache import FeatureCache
 from cba_lightning.models.readout import as_predictor, in_eval_mode
 from cba_lightning.stream.batches import StreamBatch
 from cba_lightning.stream.curriculum import Curriculum
@@ -40,7 +40,6 @@ class Evaluator:
         predict: The readout that gives the run's metrics and diagnostics, and is saved.
         readouts_each_task: If false, the readouts are scored only after the last task.
         forward_transfer: Whether to score each task before it is learned, too.
-        memo: The remembered features of a frozen backbone.
     """
 
     def __init__(
@@ -55,14 +54,14 @@ class Evaluator:
         predict: str = OWN_PREDICTION,
         readouts_each_task: bool = True,
         forward_transfer: bool = False,
-        memo: FeatureMemo | None = None,
     ) -> None:
         self.test, self.scored_tasks = curriculum.test, curriculum.scored_tasks
         self.test_tasks, self.reached = curriculum.test_tasks, curriculum.reached
         self.seen_curve = SeenCurve(self.test, len(curriculum.classes), every_images, batch_size)
         self.every, self.batch_size = every, batch_size
         self.readouts, self.predict = readouts, predict
-        self.readouts_each_task, self.memo = readouts_each_task, memo or FeatureMemo()
+        self.readouts_each_task = readouts_each_task
+        self.feature_cache: FeatureCache | None = None
         self.in_sample = np.ones(len(self.test), dtype=bool)
         if 0 < samples < len(self.test):
             # Each class gives as many images as any other, in each of its domains.
@@ -123,6 +122,8 @@ class Evaluator:
                 self.seen_curve.add_point(predictor, batch)
             if row:
                 assert predictor is not None, "A method must be able to predict at a task's end."
+                if self.feature_cache:
+                    self.feature_cache.check_weights()
                 self._add_row(predictor, batch)
 
     @contextmanager
@@ -130,7 +131,7 @@ class Evaluator:
         if self.test.device.type == "cuda":
             torch.cuda.synchronize()  # Otherwise queued training is timed as evaluation.
         start = time.perf_counter()
-        with torch.no_grad(), in_eval_mode(learner), learner.passes.paused(), self.memo.scoring():
+        with torch.no_grad(), in_eval_mode(learner), learner.passes.paused():
             yield
         self.seconds += time.perf_counter() - start
 
@@ -214,14 +215,16 @@ class Evaluator:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self._SAVED}
-        state |= {"memo": self.memo.state_dict(), "seen_curve": self.seen_curve.state_dict()}
+        state |= {"seen_curve": self.seen_curve.state_dict()}
+        state |= {"buffer_rows": self.feature_cache.state_dict() if self.feature_cache else None}
         state |= {"untrained": self.untrained, "transfers": self.transfers}
         return state | {"readouts": self.readouts.state_dict() if self.readouts else None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, state_dict[name])
-        self.memo.load_state_dict(state_dict.get("memo", {}))
+        if self.feature_cache:
+            self.feature_cache.load_state_dict(state_dict.get("buffer_rows"))
         if self.forward_transfer:
             self.untrained, self.transfers = state_dict["untrained"], state_dict["transfers"]
         if self.seen_curve.every:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from cba_lightning.common.errors import UserError
-from cba_lightning.models.feature_memo import FeatureMemo
 
 
 class Frozen(nn.Module):
@@ -16,7 +15,6 @@ class Frozen(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network.requires_grad_(False).eval()
-        self.memo = FeatureMemo()
         self.normalization = getattr(network, "normalization", None)
         self.stage_names = [f"network.{name}" for name in getattr(network, "stage_names", ())]
 
@@ -24,7 +22,7 @@ class Frozen(nn.Module):
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.memo.features(self.network, images)
+        return self.network(images)
 
 
 def feature_size_of(backbone: nn.Module, image_shape: Sequence[int]) -> int:

@@ -19,10 +19,10 @@ def to_channels_last(backbone: nn.Module) -> nn.Module:
             and layer.stride != (1, 1)
             and layer.in_channels < _NARROW
         ):
-            layer.register_forward_pre_hook(partial(_subsample, layer.stride))
+            layer.register_forward_pre_hook(partial(subsample, layer.stride))
             layer.stride = (1, 1)
     return backbone.to(memory_format=torch.channels_last)
 
 
-def _subsample(stride: tuple[int, ...], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def subsample(stride: tuple[int, ...], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0][:, :, :: stride[0], :: stride[1]]

@@ -15,6 +15,7 @@ from cba_lightning.common.errors import UserError
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.models.batchnorm import counted, fold_batchnorm, split
 from cba_lightning.models.channels_last import to_channels_last
+from cba_lightning.models.feature_cache import FeatureCache
 from cba_lightning.models.stages import listening
 
 Encoding = tuple[Tensor, list[Tensor]]  # The features (B, D), and the stages' outputs if asked for.
@@ -55,8 +56,12 @@ class Predictor(nn.Module):
 
     def folded(self) -> Self:
         """A snapshot that predicts faster, and cannot be trained or saved."""
-        snapshot = self.snapshot()
+        # A backbone whose features are cached is shared, as folding it would change its weights.
+        cached = {id(one.backbone): one.backbone for one in self.classifiers() if one.is_cached}
+        snapshot = copy.deepcopy(self, dict(cached)).requires_grad_(False).eval()
         for classifier in snapshot.classifiers():
+            if id(classifier.backbone) in cached:
+                continue
             for convolution in fold_batchnorm(classifier.backbone):
                 if classifier.bf16:
                     convolution.bfloat16()  # Otherwise autocast converts it for every batch.
@@ -86,6 +91,7 @@ class Classifier(Predictor):
 
     mean: Tensor
     std: Tensor
+    feature_cache: FeatureCache | None = None
 
     def __init__(
         self,
@@ -109,6 +115,8 @@ class Classifier(Predictor):
 
     def features(self, images: Tensor) -> Tensor:
         """The backbone's features (B, D) of pixels (B, 3, H, W), which are normalised here."""
+        if self.feature_cache and (cached := self.feature_cache.look_up(self, images)) is not None:
+            return cached
         if len(images) == 1 and self.training:
             # BatchNorm refuses one value per channel. Two copies of the image have its statistics.
             return self.features(images.expand(2, -1, -1, -1))[:1]
@@ -119,6 +127,11 @@ class Classifier(Predictor):
         with torch.autocast(inputs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             features = self.backbone(inputs)
         return features.to(self.mean.dtype)
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether the backbone is frozen, and the run has a cache of its present features."""
+        return self.feature_cache is not None and self.feature_cache.serves(self)
 
     @property
     def has_stages(self) -> bool:

@@ -50,14 +50,18 @@ def code_of(settings: Settings, callbacks: Iterable[object] = ()) -> dict[str, s
         if key.endswith("_target_")  # Hydra also builds an argument that has a target.
     }
     classes = [locate(key, part._target_) for key, part in parts.items()] + [*map(type, callbacks)]
+    # A target may name its class by way of another module, whose edit would choose another class.
+    return code_of_classes(classes, [*CORE, *(part.module for part in parts.values())])
+
+
+def code_of_classes(classes: Iterable[object], modules: Iterable[str] = ()) -> dict[str, str]:
+    """Like `code_of`, for these classes or functions, these modules and all that they import."""
     live, code = LiveCode(), {}
     for one in classes:
         described = live.describe(getattr(one, "__mro__", one))
         if not all(map(_is_in_a_file, getattr(one, "__mro__", [one]))):
             code[f"{one.__module__}:{getattr(one, '__qualname__', '')}"] = digest(described)
-    # A target may name its class by way of another module, whose edit would choose another class.
-    homes = [part.module for part in parts.values()]
-    for file in source_files([*CORE, *homes, *live.modules]):
+    for file in source_files([*modules, *live.modules]):
         found = module_digest(file)
         declared, version = _versions().get(file.module, ("", 1))
         if found != declared:

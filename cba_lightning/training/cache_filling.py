@@ -20,7 +20,7 @@ from cba_lightning.models import feature_files
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_cache import FeatureCache, Table
 from cba_lightning.models.frozen_state import frozen_state
-from cba_lightning.runs.code import code_of_layers
+from cba_lightning.runs.code import code_of_classes
 from cba_lightning.stream.curriculum import Curriculum
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,8 @@ def _tables(
     state, device = frozen_state(model), model.mean.device
     assert state is not None
     digest, batch_size = state.digest(), BATCH_SIZES[device.type]
-    computation = (digest, code_of_layers(model.backbone), torch.__version__)
+    code = code_of_classes({type(layer) for layer in (model, *model.backbone.modules())})
+    computation = (digest, sorted(code.items()), torch.__version__)
     folder, paths, first_batches = settings.data.cache_path / "features", {}, {}
     for name, images in splits.items():
         # Every run computes the first batch again, and its bits are part of the file's name. They

@@ -12,13 +12,10 @@ from cba_lightning.config.build import LearnerWithOptimizer, build_learner, self
 from cba_lightning.config.schema import Settings
 from cba_lightning.config.targets import build, traits_of
 from cba_lightning.evaluation.evaluator import OWN_PREDICTION, Evaluator
-from cba_lightning.learning.learner import Learner
-from cba_lightning.models.backbones import Frozen
-from cba_lightning.models.feature_memo import FeatureMemo
-from cba_lightning.stream.augment import CropAndFlip, Unaugmented
 from cba_lightning.stream.batches import Stream
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.kinds import StreamKind
+from cba_lightning.training.cache_filling import attach_feature_cache
 from cba_lightning.training.module import LearnerModule
 from cba_lightning.training.plan import Plan
 
@@ -65,6 +62,16 @@ def build_objects(plan: Plan, device: torch.device, bf16: bool) -> RunObjects:
         learner.passes.counts = dict.fromkeys(learner.passes.counts, 0)
     scheduler = _scheduler(settings, learning.optimizer, len(stream))
     module = LearnerModule(learner, learning.optimizer, scheduler, settings.log_every)
+    # This comes last, because it can take hours, and a refusal should not wait for it.
+    with learner.passes.paused():
+        evaluator.feature_cache = attach_feature_cache(
+            learner,
+            learner.model,
+            learner.buffer.images,
+            settings,
+            parent.dataset if parent else dataset,
+            curriculum,
+        )
     return RunObjects(curriculum, stream, learning, module, evaluator)
 
 
@@ -144,20 +151,4 @@ def _evaluator(
         predict=scoring.predict or OWN_PREDICTION,
         readouts_each_task=scoring.readouts_each_task,
         forward_transfer=scoring.forward_transfer,
-        memo=_give_memo(settings, curriculum, learning.learner),
     )
-
-
-def _give_memo(settings: Settings, curriculum: Curriculum, learner: Learner) -> FeatureMemo | None:
-    """Size a frozen backbone's memo of features for this run, and return it."""
-    backbone, augment = learner.model.backbone, learner.method.context.augmentation
-    if not isinstance(backbone, Frozen):
-        return None
-    images_recur = isinstance(augment, Unaugmented) or augment == CropAndFlip(0, flip=False)
-    # Readouts may see each image mirrored, and with renewed statistics.
-    views = 4 if settings.eval.readouts else 1
-    backbone.memo.capacities = {
-        "training": len(curriculum.train) if images_recur else 0,
-        "scoring": views * (len(curriculum.test) + learner.buffer.size),
-    }
-    return backbone.memo
