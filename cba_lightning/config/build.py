@@ -49,6 +49,7 @@ def build_learner(
     bf16: bool,
     tasks: Sequence[Task] | None = None,
     most_images: int | None = None,
+    stream_length: int | None = None,
 ) -> LearnerWithOptimizer:
     """Build everything from the run's seed. This reseeds the global generators.
 
@@ -61,6 +62,7 @@ def build_learner(
         bf16: Whether the backbone runs in bf16.
         tasks: All the tasks, if they are known.
         most_images: How many images the buffer can be offered, if that is known.
+        stream_length: How many images the stream brings, if that is known.
     """
     size, statistics = settings.data.size or side, _normalization(settings, statistics)
     seed_globals(settings.seed, "method")
@@ -88,6 +90,7 @@ def build_learner(
         normalization=of_weights or (statistics[0], statistics[1]),
         tasks=tasks,
         most_images=most_images,
+        stream_length=stream_length,
         seed=settings.seed,
         draw_size=settings.replay.batch_size,
         joined=settings.replay.joined,
@@ -95,6 +98,7 @@ def build_learner(
         outer_period=settings.cba.period,
         boundaries=settings.cba.boundaries,
         updates=settings.stream.updates,
+        mask=settings.mask,
         grad_clip=settings.grad_clip,
         bf16=bf16,
         input_size=None if size == side else size,

@@ -87,6 +87,12 @@ class Settings:
     optimizer: parts.Optimizer = _part(parts.Optimizer)
     scheduler: parts.Scheduler = _part(parts.Scheduler)
     grad_clip: float | None = setting(None, "limit on the gradient's norm", added=True, above=0)
+    mask: str = setting(
+        "none",
+        "the classes in the training softmax: all, those streamed so far, or the batch's",
+        added=True,
+        choices=("none", "seen", "batch"),
+    )
     data: Data = field(default_factory=Data)
     buffer: int = setting(500, "replay slots: 5000 or 5k")
     memory: parts.Memory = _part(parts.Memory, needs="buffer")
@@ -124,6 +130,7 @@ class Settings:
     log_every: int = _incidental(10, "steps averaged into a point of the curves", least=1)
     checkpoint_seconds: float = _incidental(300.0, "time between checkpoints", least=0)
     out: str = _incidental("runs", "parent of the run folders")
+    like: str | None = _incidental(None, "a finished run, whose settings this one starts from")
     continue_from: str | None = _incidental(
         None, "a finished run, to train on what its data gained"
     )

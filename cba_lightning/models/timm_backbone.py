@@ -52,9 +52,13 @@ class TimmBackbone(nn.Module):
         self.normalization = (published["mean"], published["std"]) if pretrained else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.input_size is not None:
-            images = F.interpolate(images, self.input_size, mode="bilinear", antialias=True)
-        return self.network(images)
+        return self.network(self.resized(images))
+
+    def resized(self, images: Tensor) -> Tensor:
+        """The images at the size for which the model was built."""
+        if self.input_size is None:
+            return images
+        return F.interpolate(images, self.input_size, mode="bilinear", antialias=True)
 
 
 def size_in_whole_patches(model: str, side: int, patch_size: Any = None) -> int:

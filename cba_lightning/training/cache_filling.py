@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from cba_lightning.common.errors import UserError
+from cba_lightning.common.progress import progress_bar
 from cba_lightning.common.seeds import restored_globals
 from cba_lightning.config.schema import Settings
 from cba_lightning.datasets.images import Dataset, ImageSet
@@ -49,7 +49,8 @@ def attach_feature_cache(
     """
     if not settings.feature_cache_gb or settings.trainer.fast_dev_run or not frozen_state(model):
         return None
-    serves_training = bool(settings.data.validation) or _is_unaugmented(settings)
+    # Validation images are training images, so they too need that split's features.
+    serves_training = bool(settings.data.validation) or settings.augment._target_ is None
     needed = {"training": serves_training, "test": not settings.data.validation}
     pixels, device = curriculum.train.pixels, curriculum.train.device
     splits = {
@@ -72,10 +73,6 @@ def attach_feature_cache(
         if isinstance(module, Classifier):
             module.feature_cache = cache
     return cache
-
-
-def _is_unaugmented(settings: Settings) -> bool:
-    return settings.augment._target_ is None
 
 
 def _tables(
@@ -119,8 +116,9 @@ def _batches_from(
     model: Classifier, images: ImageSet, name: str, first_batch: np.ndarray, row: int
 ) -> Iterator[np.ndarray]:
     batch_size = BATCH_SIZES[images.device.type]
-    log.info("Computing the frozen backbone's features of %d %s images", len(images) - row, name)
-    for start in tqdm(range(row, len(images), batch_size)):
+    log.info("The feature cache lacks %s %s images.", f"{len(images) - row:,}", name)
+    starts = range(row, len(images), batch_size)
+    for start in progress_bar("Caching features", starts, unit="batch"):
         yield _features(model, images[start : start + batch_size]) if start else first_batch
 
 

@@ -38,6 +38,7 @@ def build_objects(plan: Plan, device: torch.device, bf16: bool) -> RunObjects:
     if parent:  # Its state holds the weights, so none are read or downloaded.
         settings = replace(settings, backbone=self_contained(settings.backbone))
     earlier_slots = parent.state.slots if parent else 0
+    stream_length = len(curriculum.train) * settings.stream.epochs
     learning = build_learner(
         settings,
         classes=len(curriculum.classes),
@@ -46,7 +47,8 @@ def build_objects(plan: Plan, device: torch.device, bf16: bool) -> RunObjects:
         device=device,
         bf16=bf16,
         tasks=curriculum.tasks,
-        most_images=earlier_slots + len(curriculum.train) * settings.stream.epochs,
+        most_images=earlier_slots + stream_length,
+        stream_length=stream_length,
     )
     learner = learning.learner
     stream = curriculum.stream(
