@@ -15,14 +15,14 @@ from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, arrange, list_devices, settings_of, varying
 from cba_lightning.report.names import DATASETS, Names
 from cba_lightning.report.published import cell_key, group_key, published, published_cells
-from experiments import gpu, gpu_table, reference, selections
+from experiments import contract, gpu, gpu_table, reference, selections
 from experiments.markdown import markdown_table
 
 PAGES = [selections.ROOT / "README.md", *sorted(selections.ROOT.glob("docs/*.md"))]
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _LINEAR_READOUT = "average+blocks+root+mirror+discriminant"
 _READOUT_STEPS = {
-    "own": "Own",
+    "own": "No readout",
     "average": "`average`",
     "average+discriminant": "+ `discriminant`",
     "average+blocks+discriminant": "+ `blocks`",
@@ -40,17 +40,19 @@ def fill(text: str, groups: Sequence[Group]) -> str:
 
 
 def _headline(groups: Sequence[Group]) -> str:
-    rows = [
-        [
-            f"`{setting}`",
-            _figure(group, "acc"),
-            _number(published(group).figures.get("acc")),
-            str(len(group.runs)),
-            _images(group, "backward"),
-        ]
-        for setting, group in selections.headline(groups).items()
-    ]
-    header = ["CIFAR-100, 5,000 slots", "ACC", "Paper", "Seeds", "Images backpropagated"]
+    rows = []
+    for setting, group in selections.headline(groups).items():
+        readout = group.config["eval"]["predict"] or "average+discriminant"
+        rows.append(
+            [
+                f"`{setting}`",
+                len(group.runs),
+                _mean(_readout(group, "own")),
+                _number(published(group).figures.get("acc")),
+                _mean(_readout(group, readout)),
+            ]
+        )
+    header = ["CIFAR-100, buffer of 5,000", "Seeds", "Accuracy", "In the paper", "With a readout"]
     return markdown_table(header, rows)
 
 
@@ -115,7 +117,9 @@ def _readouts(groups: Sequence[Group]) -> str:
         ]
         for group in selections.reproduction(groups)
     ]
-    return markdown_table(["Setting", "Method", "Own", "`average+discriminant`"], rows, labels=2)
+    return markdown_table(
+        ["Setting", "Method", "No readout", "`average+discriminant`"], rows, labels=2
+    )
 
 
 def _best(groups: Sequence[Group]) -> str:
@@ -129,7 +133,14 @@ def _best(groups: Sequence[Group]) -> str:
         ]
         for group in selections.best(groups)
     ]
-    header = ["ACC", "By seed", "With `discriminant`", "Own", "`cost.forward`", "`cost.backward`"]
+    header = [
+        "ACC",
+        "By seed",
+        "With `discriminant`",
+        "No readout",
+        "Images forward",
+        "Images backward",
+    ]
     return markdown_table(header, rows, labels=0)
 
 
@@ -145,7 +156,7 @@ def _with_own(groups: Sequence[Group]) -> str:
         for group in groups
     ]
     return markdown_table(
-        ["Method", "Optimiser", "Seeds", "Own", "With the readout"], rows, labels=2
+        ["Method", "Optimiser", "Seeds", "No readout", "With the readout"], rows, labels=2
     )
 
 
@@ -187,7 +198,7 @@ def _boundaries(groups: Sequence[Group]) -> str:
         label = f"`method={group.settings['method']}{free}`"
         cells = [_figure(group, "acc"), _by_seed(group), _figure(group, "fm")]
         rows.append([label, *cells, f"{gain.mean:+.2f}" if gain and gain.mean else ""])
-    return markdown_table(["", "ACC", "By seed", "FM", "Gain over ER"], rows)
+    return markdown_table(["Settings", "ACC", "By seed", "FM", "Gain over ER"], rows)
 
 
 def _mai(groups: Sequence[Group]) -> str:
@@ -272,7 +283,7 @@ def _by_seed(group: Group) -> str:
 
 def _gpu(groups: Sequence[Group]) -> str:
     if not gpu.RECORD.exists():
-        return "**Nothing has run on a card yet,** so there are no figures."
+        return "**Nothing has run on a real GPU yet,** so there are no timings."
     stages = json.loads(gpu.RECORD.read_text())["stages"]
     table = markdown_table(gpu_table.HEADER, gpu_table.rows(stages), labels=2)
     return f"{gpu_table.caption(stages)}\n\n{table}"
@@ -315,6 +326,7 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "settings": lambda _: markdown_table(reference.HEADER, reference.of_runs(), labels=4),
     "part_settings": lambda _: markdown_table(reference.HEADER, reference.of_parts(), labels=4),
     "method_settings": lambda _: markdown_table(reference.HEADER, reference.of_methods(), labels=4),
+    "contract": lambda _: contract.reference(),
     "boundaries": _boundaries,
     "mai": _mai,
     "later_rivals": _later_rivals,

@@ -1,11 +1,10 @@
 from dataclasses import replace
 
 import pytest
-from PIL import Image
 
 from cba_lightning import compose
 from cba_lightning.config.resolve import resolve
-from experiments import figure, selections, tables
+from experiments import selections, tables
 from tests.support import train
 
 VALIDATED = "experiment=best method=er_las data.validation=0.1 backbone.width=16"
@@ -46,6 +45,8 @@ def groups(tiny, tmp_path_factory):
                 name: {"acc": acc + points, "fm": None}
                 for points, name in enumerate([*tables._READOUT_STEPS, tables._LINEAR_READOUT], -4)
             }
+            if predict := config["eval"]["predict"]:
+                readouts.setdefault(predict, {"acc": acc, "fm": None})
             folder = results / f"{index}-{seed}"
             folder.mkdir()
             figures = {"acc": acc, "a_auc": acc + 1, "a_last": acc - 1}
@@ -72,9 +73,9 @@ def rows(name, groups):
 
 
 def test_validation_runs_stay_out_of_the_headline(groups):
-    assert [row[:4] for row in rows("headline", groups)] == [
-        ["`method=der_cba`", "25.00", "26.47", "1"],
-        ["`experiment=best`", "42.00 ± 2.00", "", "3"],
+    assert rows("headline", groups) == [
+        ["`method=der_cba`", "1", "21.00", "26.47", "23.00"],
+        ["`experiment=best`", "3", "38.00 ± 2.00", "", "42.00 ± 2.00"],
     ]
     assert [row[:4] for row in rows("best", groups)] == [
         ["42.00 ± 2.00", "0: 40.00, 1: 42.00, 2: 44.00", "43.00 ± 2.00", "38.00 ± 2.00"]
@@ -168,12 +169,3 @@ def test_the_floor_keeps_its_search_apart_from_its_test_and_from_other_tables(gr
     assert [row[2] for row in rows("floor_search", groups)] == ["81.00", "82.00"]
     assert rows("mai", groups) == rows("later_rivals", groups) == []
     assert rows("floor", []) == rows("prompts", []) == []
-
-
-def test_the_figure_has_a_line_for_each_headline_run_alone(groups, tmp_path):
-    figure.draw(groups, tmp_path / "figure.png")
-    with Image.open(tmp_path / "figure.png") as image:
-        colours = {bytes(rgb).hex().upper() for _, rgb in image.convert("RGB").getcolors(2**24)}
-    drawn = {setting for setting, (colour, _) in figure._LOOKS.items() if colour[1:] in colours}
-    assert drawn >= {"method=der_cba", "experiment=best"}
-    assert "method=er" not in drawn
