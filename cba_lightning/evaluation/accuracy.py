@@ -1,6 +1,7 @@
 """Accuracy by task, in percent. It keeps a row for each image, and no matrix of all classes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from statistics import mean
 
@@ -12,6 +13,8 @@ from torchmetrics.functional.classification import binary_calibration_error
 from torchmetrics.utilities import dim_zero_cat
 
 from cba_lightning.common.errors import UserError
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.models.classifier import Predictor
 from cba_lightning.stream.tasks import Task
 
 
@@ -94,3 +97,34 @@ class TaskAccuracy(Metric):
 
     def _columns(self) -> np.ndarray:
         return dim_zero_cat(self.rows).cpu().numpy().T
+
+
+def evaluate(
+    predictors: Mapping[str, Predictor],
+    images: ImageSet,
+    tasks: Sequence[Task],
+    test_tasks: np.ndarray,
+    batch_size: int,
+) -> dict[str, TaskAccuracy]:
+    """Evaluate each predictor. Those that differ only in their heads share their forward passes.
+
+    Args:
+        predictors: The predictors by name. All but the first must be snapshots.
+        images: The test images.
+        tasks: The tasks, which say what classes each of them has.
+        test_tasks: The task of each test image.
+        batch_size: The number of images in a forward pass.
+    """
+    scores = {name: TaskAccuracy(tasks, test_tasks).to(images.device) for name in predictors}
+    by_features = defaultdict(list)
+    for name, predictor in predictors.items():
+        body = tuple(part for part in predictor.children() if part is not predictor.head)
+        by_features[body].append(name)
+    for first, *others in by_features.values():
+        network = predictors[first].folded()
+        heads = {first: network.head} | {name: predictors[name].head for name in others}
+        for pixels, labels in images.batches(batch_size):
+            features = network.features(pixels)
+            for name, head in heads.items():
+                scores[name].update(head(features), labels)
+    return scores

@@ -43,12 +43,18 @@ class Readouts:
         rate: The least share by which the average moves towards the weights in a step.
         discriminant: Fits the head of that name, with the run's shrinkage.
         seed: Fixes the order of the images from which BatchNorm's statistics are renewed.
+
+    Attributes:
+        has_blocks: Whether the `blocks` stage can read the trained network.
+        keeps_average: Whether any of the readouts needs the weight average.
+        own: The copy of the method's predictor that `build` was last given.
+        own_averages: The averages of that predictor's weights, by name, if they are kept.
     """
 
     def __init__(
         self,
         names: Sequence[str],
-        model: Classifier,
+        model: Predictor,
         buffer: Buffer,
         classes: int,
         rate: float,
@@ -68,12 +74,11 @@ class Readouts:
                 f"{buffer.size:,}. Give a smaller buffer, or `discriminant` in its place."
             )
         self._warnings: set[str] = set()
-        wants_blocks = any("blocks" in name for name in names)
-        self._has_blocks = wants_blocks and isinstance(model.backbone, ResNet)
-        if wants_blocks and not self._has_blocks:
-            self._warn(_NO_BLOCKS)
-        averaged = any(name.startswith("average") for name in names)
-        self._weights: list[Tensor] = list(model.parameters()) if averaged else []
+        self.has_blocks = has_blocks(model)
+        self.keeps_average = any(name.startswith("average") for name in names)
+        self.own: Predictor | None = None
+        self.own_averages: dict[str, Tensor] | None = None
+        self._weights: list[Tensor] = list(model.parameters()) if self.keeps_average else []
         self._averages = [copy.deepcopy(weight).requires_grad_(False) for weight in self._weights]
 
     @torch.no_grad()
@@ -86,6 +91,8 @@ class Readouts:
 
         Readouts that differ only in their heads share one network, and so its passes.
         """
+        self.own = snapshot
+        self.own_averages = self._averages_by_name(live) if self.keeps_average else None
         stored = self.buffer.contents()
         labels = to_device(stored.labels, stored.device)
         starts, networks, features, readouts = {"": snapshot}, {}, {}, {}
@@ -111,7 +118,7 @@ class Readouts:
         """The stages that change the features, without any that this predictor cannot serve."""
         view = [stage for stage in stages if stage in VIEWS]
         backbone = predictor.backbone if isinstance(predictor, Classifier) else None
-        if "blocks" in view and not (self._has_blocks and hasattr(backbone, "block_features")):
+        if "blocks" in view and not (self.has_blocks and hasattr(backbone, "block_features")):
             view.remove("blocks")
             self._warn(_NO_BLOCKS)
         return tuple(view)
@@ -126,12 +133,21 @@ class Readouts:
         pairs = zip(self._weights, self._averages, strict=True)
         return copy.deepcopy(predictor, {id(weight): average for weight, average in pairs})
 
+    def _averages_by_name(self, predictor: Predictor) -> dict[str, Tensor]:
+        averages = dict(zip(self._weights, self._averages, strict=True))
+        weights = predictor.named_parameters()
+        return {name: averages[weight] for name, weight in weights if weight in averages}
+
     def state_dict(self) -> list[Tensor]:
         return [average.detach() for average in self._averages]
 
     def load_state_dict(self, state: list[Tensor]) -> None:
         for average, saved in zip(self._averages, state, strict=True):
             average.copy_(saved)
+
+
+def has_blocks(model: Predictor) -> bool:
+    return isinstance(model, Classifier) and isinstance(model.backbone, ResNet)
 
 
 @torch.no_grad()

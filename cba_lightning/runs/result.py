@@ -8,7 +8,7 @@ from typing import Any
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.common.files import write_json
-from cba_lightning.evaluation.metrics import METRICS, Matrix
+from cba_lightning.evaluation.metrics import METRICS, Matrix, summarise
 from cba_lightning.runs.migrations import check_format, completed_result
 
 FORMAT = 1
@@ -67,10 +67,16 @@ class Result:
     task_il_fwt: float | None = None
     task_ends: list[int] | None = None
     parent: dict[str, Any] | None = None
+    rescored: dict[str, dict[str, Any]] | None = None
 
     @property
     def task_il_acc(self) -> float | None:
         return self.task_il["acc"]
+
+    @property
+    def own_matrix(self) -> Matrix:
+        """The accuracy matrix of the method's own prediction, even if `eval.predict` is set."""
+        return self.readouts["own"]["accuracy_matrix"] if self.readouts else self.accuracy_matrix
 
     @property
     def confusion_cells(self) -> list[list[int]]:
@@ -107,6 +113,30 @@ class Result:
         if self.scored_on != "test":
             lines.append("Scored on held-out training images, not on the test set.")
         return "\n".join(lines)
+
+
+def readout_entry(matrix: Matrix) -> dict[str, Any]:
+    """What `Result.readouts` holds for a readout with this accuracy matrix."""
+    return {**summarise(matrix), "accuracy_matrix": matrix}
+
+
+def add_readouts(
+    folder: Path, accuracies: dict[str, list[float]], circumstances: dict[str, Any]
+) -> None:
+    """Add readouts to a stored result in one atomic write, and leave its other keys as they are.
+
+    Args:
+        folder: The run's folder, which the caller has locked.
+        accuracies: Each readout's final accuracy on each task.
+        circumstances: When and where they were computed, for the key `rescored`.
+    """
+    result, content = load_result(folder), json.loads((folder / FILE_NAME).read_bytes())
+    readouts = result.readouts or {"own": readout_entry(result.accuracy_matrix)}
+    content["readouts"] = readouts | {
+        name: readout_entry([final]) for name, final in accuracies.items()
+    }
+    content["rescored"] = (result.rescored or {}) | dict.fromkeys(accuracies, circumstances)
+    write_json(folder / FILE_NAME, content)
 
 
 def load_result(path: str | PathLike[str]) -> Result:

@@ -4,10 +4,13 @@ from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
 
+from torch import Tensor
+
 from cba_lightning.device import hardware
 from cba_lightning.evaluation.metrics import METRICS, summarise
+from cba_lightning.learning.learner import Learner
 from cba_lightning.models.flops import flops_per_image
-from cba_lightning.runs.result import Result
+from cba_lightning.runs.result import Result, readout_entry
 from cba_lightning.training.objects import RunObjects
 from cba_lightning.training.plan import Plan
 from cba_lightning.training.provenance import environment, sources, weights_sha256
@@ -19,10 +22,7 @@ MOST_CLASSES_IN_A_MATRIX = 500
 def record(plan: Plan, objects: RunObjects, seconds: dict[str, float]) -> Result:
     dataset, curriculum, evaluator = plan.dataset, objects.curriculum, objects.evaluator
     learner, device, scores = objects.module.learner, curriculum.train.device, evaluator.scores()
-    readouts = {
-        readout: {**summarise(rows), "accuracy_matrix": rows}
-        for readout, rows in evaluator.matrices.items()
-    }
+    readouts = {name: readout_entry(matrix) for name, matrix in evaluator.matrices.items()}
     peak_memory = hardware.peak_memory_mb(device)  # Counting the FLOPs would add to it.
     with learner.passes.paused():
         flops = flops_per_image(learner.model, learner.buffer.images.shape[1:])
@@ -66,6 +66,7 @@ def record(plan: Plan, objects: RunObjects, seconds: dict[str, float]) -> Result
             **learner.passes.counts,
             "flops": sum(count * flops[kind] for kind, count in learner.passes.counts.items()),
             "parameters": sum(weight.numel() for weight in learner.trained + adapted),
+            **_bytes_kept(learner),
             "peak_memory_mb": peak_memory,
             "peak_memory_is_own": peak_memory is not None,
         },
@@ -77,6 +78,20 @@ def record(plan: Plan, objects: RunObjects, seconds: dict[str, float]) -> Result
         finished_at=datetime.now(UTC).isoformat(),
         environment=environment(device, "bf16" if learner.model.bf16 else "fp32"),
     )
+
+
+def _bytes_kept(learner: Learner) -> dict[str, int]:
+    """The size of the buffer's filled slots, and of all the other tensors that the learner has."""
+    of_buffer = list(learner.buffer.buffers(recurse=False))
+    state = [*learner.state_dict().values(), *learner.buffers()]
+    # Going by address counts a tensor once, however many modules share it.
+    sizes = {one.data_ptr(): one.nbytes for one in state if isinstance(one, Tensor)}
+    for field in of_buffer:
+        sizes.pop(field.data_ptr(), None)
+    return {
+        "buffer_bytes": len(learner.buffer) * sum(field[0].nbytes for field in of_buffer),
+        "model_bytes": sum(sizes.values()),
+    }
 
 
 def _confusion(cells: list[list[int]], classes: int) -> dict[str, Any]:

@@ -17,7 +17,9 @@ from cba_lightning.config.schema import Settings
 from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.device import hardware
 from cba_lightning.export.saving import save_predictor
+from cba_lightning.rescoring.inputs import keep_readout_inputs
 from cba_lightning.runs.code import overlooking_own_changes
+from cba_lightning.runs.origin import keep_origin
 from cba_lightning.runs.result import Result, load_result
 from cba_lightning.runs.run_folder import PREDICTOR_FILE
 from cba_lightning.training.checkpoint import Checkpointer, saved_facts
@@ -55,8 +57,10 @@ def run(config: DictConfig, callbacks: Iterable[Callback] | Callback = ()) -> Re
     return train(resolve(config), callbacks)
 
 
-def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> Result | None:
-    """The same as `run`, for settings that are already resolved. The command line calls this."""
+def train(
+    settings: Settings, callbacks: Sequence[Callback] = (), command: Sequence[str] | None = None
+) -> Result | None:
+    """The same as `run`, for resolved settings. The command line also passes its `command`."""
     stopwatch = Stopwatch(started=time.perf_counter())
     device = hardware.choose_device(settings.device)
     plan = plan_run(settings, open_dataset(settings.data), callbacks)
@@ -87,6 +91,7 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> Result | No
                 plan.folder.checkpoint.unlink(missing_ok=True)
             log.info("%s on %s, %s", plan.folder.path, hardware.device_name(device), precision)
             _announce(plan, objects)
+            keep_origin(plan.folder, plan.settings, plan.code, command)
             with checkpointer.deferring_signals(), plan.folder.attempt(plan.config):
                 return _fit(plan, objects, trainer, loggers, stopwatch)
 
@@ -113,6 +118,7 @@ def _fit(
             predictor, test = objects.evaluator.predictor, objects.curriculum.test
             assert predictor is not None
             save_predictor(folder.path / PREDICTOR_FILE, predictor, learner, result, test)
+            keep_readout_inputs(folder.path, result, plan.dataset, learner, objects.evaluator)
             keep_state(plan, objects, result)
             result.write(folder.path)  # This comes last, because it marks the run as finished.
         if mirror:

@@ -74,7 +74,10 @@ def test_the_published_results_keep_their_names():
 def test_a_finished_run_is_shown_and_repeated_only_on_request(tiny, monkeypatch):
     first = train(*tiny)
     files = sorted(file.name for file in first.folder.glob("[!.]*"))
-    assert files == ["predictor.safetensors", "result.json", "started-in", "state.pt"]
+    assert files == [
+        *("command.txt", "predictor.safetensors", "readout-inputs.pt"),
+        *("result.json", "started-in", "state.pt"),
+    ]
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "learn", lambda *_: pytest.fail("trained again"))
         assert train(*tiny) == first

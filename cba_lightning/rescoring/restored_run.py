@@ -1,0 +1,182 @@
+"""A finished run as it was after its last task, built again from its folder and its dataset."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cba_lightning.common.errors import UserError, first_few
+from cba_lightning.common.source_files import source_files
+from cba_lightning.config.build import self_contained
+from cba_lightning.config.parts import Backbone, Part
+from cba_lightning.config.schema import Settings
+from cba_lightning.config.targets import locate
+from cba_lightning.config.trust import Trust, check_trust, foreign
+from cba_lightning.datasets.catalog import open_dataset
+from cba_lightning.datasets.images import ImageSet
+from cba_lightning.datasets.source import Data
+from cba_lightning.device.hardware import device_name
+from cba_lightning.evaluation.accuracy import evaluate
+from cba_lightning.evaluation.evaluator import OWN_PREDICTION
+from cba_lightning.evaluation.readouts import Readouts
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.models.feature_heads import discriminant_head
+from cba_lightning.models.readout import in_eval_mode
+from cba_lightning.rescoring.inputs import ReadoutInputs
+from cba_lightning.runs.digests import module_digest
+from cba_lightning.runs.result import Result
+from cba_lightning.stream.tasks import Task, tasks_of_sizes
+
+log = logging.getLogger(__name__)
+
+# Other hardware rounds differently, which may move ACC by this many points.
+_ROUNDING = 0.5
+
+
+class RestoredRun:
+    """The method's own predictor, the buffer and the test images of a finished run.
+
+    Args:
+        folder: The run's folder.
+        result: The run's result.
+        inputs: What the run kept for readouts.
+        data: The run's data settings, with the paths at which the data is now.
+        trust: The user's own classes that the folder may build.
+        device: Where to compute.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        result: Result,
+        inputs: ReadoutInputs,
+        data: Data,
+        trust: Trust,
+        device: torch.device,
+    ) -> None:
+        self.result, self.inputs, self.device = result, inputs, device
+        self.settings = Settings.from_stored(result.config)
+        if inputs.buffer is None:
+            raise UserError(
+                "Its method stored images that are not in the dataset, and a run keeps no pixels. "
+                "Train it with eval.readouts."
+            )
+        file, self.averages = inputs.weights(folder)
+        if file.problem:
+            raise UserError(
+                f"Its predictor cannot be loaded, as the run warned: {file.problem}. "
+                "Train it with eval.readouts."
+            )
+        # A timm folder that a file names adds to the settings, so they are completed first.
+        backbone = self_contained(Backbone.from_stored(file.recipe.backbone))
+        recipe = replace(file.recipe, backbone=backbone.stored())
+        network = {"backbone": recipe.backbone, "method": recipe.method}
+        check_trust(folder, network | {"data": vars(data)}, trust)
+        _check_code(folder, network, result.code)
+
+        pixels = _pixels_of(data, result.data_fingerprint)
+        self.buffer = _filled_buffer(pixels, inputs.buffer).to(device)
+        rows, labels, self.test_tasks = inputs.test.long().numpy()
+        self.test = ImageSet(pixels, rows, labels, device)
+        predictor, others = recipe.rebuild(file.tensors, file.state)
+        self.predictor, self.others = predictor.to(device), others.to(device)
+
+    def final_accuracies(self, names: Sequence[str]) -> dict[str, list[float]]:
+        """The accuracy on each task of these readouts, and of the method's own prediction."""
+        own, last_task = self.predictor, Task(self.inputs.last_task, range(0))
+        tasks = tasks_of_sizes(self.result.classes_per_task)
+        with torch.no_grad(), in_eval_mode(self.others):
+            predictors = {OWN_PREDICTION: own} | self._readouts(names).build(own, own, last_task)
+            scores = evaluate(
+                predictors, self.test, tasks, self.test_tasks, self.settings.eval.batch_size
+            )
+        if broken := [name for name, score in scores.items() if score.has_nan]:
+            raise UserError(f"The logits of {first_few(broken)} are not finite.")
+        accuracies = {name: score.compute()["class_il"] for name, score in scores.items()}
+        self._check_own_accuracies(accuracies[OWN_PREDICTION])
+        return accuracies
+
+    def _readouts(self, names: Sequence[str]) -> Readouts:
+        scoring = self.settings.eval
+        discriminant = partial(
+            discriminant_head, shrinkage=scoring.shrinkage, per_feature=scoring.shrink_per_feature
+        )
+        readouts = Readouts(
+            names,
+            self.predictor,
+            self.buffer,
+            len(self.result.classes),
+            scoring.average_rate,
+            discriminant,
+            self.settings.seed,
+        )
+        readouts.has_blocks = self.inputs.has_blocks
+        if readouts.keeps_average:
+            weights = self.predictor.named_parameters()
+            readouts.load_state_dict([self.averages.get(name, own) for name, own in weights])
+        return readouts
+
+    def _check_own_accuracies(self, found: list[float]) -> None:
+        """Refuse the run unless its restored predictor is as accurate as its result says."""
+        recorded, environment = self.result.own_matrix[-1], self.result.environment
+        if found == recorded:
+            return
+        rounds_alike = (
+            environment["device"] == device_name(self.device)
+            and environment["torch"] == torch.__version__
+            and not self.settings.backbone.frozen  # The run reused features from other batches.
+        )
+        difference = (
+            f"restored predictor has ACC {fmean(found):.2f} on {device_name(self.device)}, where "
+            f"the run recorded {fmean(recorded):.2f} on {environment['device']}"
+        )
+        if rounds_alike or np.abs(np.subtract(found, recorded)).mean() > _ROUNDING:
+            raise UserError(
+                f"It does not give its own final accuracies again: the {difference}. Rescore it "
+                "where it was trained, with the same files, or train it with eval.readouts."
+            )
+        log.warning("%s: the %s. Readouts may round differently too.", self.result.name, difference)
+
+
+def _check_code(folder: Path, parts: dict[str, Any], code: dict[str, str]) -> None:
+    """Import the trusted classes that `parts` name, and refuse any that the user has edited."""
+    modules = []
+    for group, options in parts.items():
+        for target in foreign(folder, group, options):
+            locate(group, target)
+            modules.append(Part(target).module)
+    files = [file for file in source_files(modules) if not file.built_in and file.module in code]
+    if edited := [str(file.path) for file in files if module_digest(file) != code[file.module]]:
+        raise UserError(
+            f"Its code has changed since it was trained: {first_few(edited)}. Put that version "
+            "back, or train the new one."
+        )
+
+
+def _pixels_of(data: Data, fingerprint: str) -> Tensor:
+    try:
+        dataset = open_dataset(data, may_download=False)
+    except UserError as error:
+        raise UserError(
+            f"Its data cannot be read: {error} If the data has moved, give --root or --cache."
+        ) from error
+    if dataset.fingerprint != fingerprint:
+        raise UserError(
+            f"Its data has changed: {data.root or data.name} no longer has the same images and "
+            "labels in the same order. Give --root a copy of the data as it was."
+        )
+    return dataset.train.pixels
+
+
+def _filled_buffer(pixels: Tensor, stored: Tensor) -> Buffer:
+    rows, labels = stored.long()
+    buffer = Buffer(len(rows), pixels.shape[1:])
+    buffer.replace(images=pixels[rows], labels=labels)
+    return buffer
