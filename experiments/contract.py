@@ -33,8 +33,6 @@ PUBLIC = (
 
 # Of these classes, only the members named here are public. The others serve the run itself.
 _ONLY = {
-    "Traits": "buffer head tasks offline boundaries refuses_cba capture",
-    "Context": "classes feature_size tasks stage_shapes augmentation",
     "ImageSet": "labels __len__ __getitem__ of_classes load batches",
     "Buffer": "capacity images labels __len__ add_field sample read write replace contents",
     "Classifier": "backbone head forward features features_and_stages features_of with_head "
@@ -42,7 +40,12 @@ _ONLY = {
     "Teacher": "__init__ network forward features copy_from move_towards",
     "Adaptor": "__init__ task offset",
 }
-_INTERNAL = {"needs_boundaries"}
+# Of any other class, the page shows every member without a leading underscore, except these.
+_EXCEPT = {
+    "Method": "needs_boundaries",
+    "Traits": "strictly_online against_adaptor",
+    "Context": "log new_model",
+}
 
 
 @cache
@@ -74,10 +77,11 @@ def _section(item: griffe.Class | griffe.Function) -> Iterator[str]:
 def _public_members(owner: griffe.Class) -> list[griffe.Attribute | griffe.Function]:
     if owner.name in _ONLY:
         return [owner.all_members[name] for name in _ONLY[owner.name].split()]
+    internal = _EXCEPT.get(owner.name, "").split()
     return [
         member
         for name, member in owner.members.items()
-        if name == "__getitem__" or not (name.startswith("_") or name in _INTERNAL)
+        if name == "__getitem__" or not (name.startswith("_") or name in internal)
     ]
 
 
