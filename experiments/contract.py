@@ -37,15 +37,18 @@ _ONLY = {
     "Buffer": "capacity images labels __len__ add_field sample read write replace contents",
     "Classifier": "backbone head forward features features_and_stages features_of with_head "
     "snapshot",
-    "Teacher": "__init__ network forward features copy_from move_towards",
-    "Adaptor": "__init__ task offset",
+    "Adaptor": "task offset",
 }
 # Of any other class, the page shows every member without a leading underscore, except these.
 _EXCEPT = {
     "Method": "needs_boundaries",
     "Traits": "strictly_online against_adaptor",
     "Context": "log new_model",
+    "Teacher": "batch_statistics train",
+    "PromptableViT": "frozen",
 }
+# A user calls the constructors of only these classes, apart from the dataclasses.
+_CONSTRUCTED = ("Teacher", "PromptableViT", "Adaptor")
 
 
 @cache
@@ -59,19 +62,19 @@ def reference() -> str:
 def _section(item: griffe.Class | griffe.Function) -> Iterator[str]:
     yield f"## {item.name}"
     if item.is_function:
-        yield from _function(item, item.name)
+        yield from _function(item)
         return
     yield from _text(item)
+    if item.name in _CONSTRUCTED:
+        yield _code(item.signature())
+        yield _arguments(item)
     members = _public_members(item)
     if rows := [_attribute_row(item, member) for member in members if member.is_attribute]:
         yield markdown_table(["Attribute", "Meaning"], rows, labels=2)
     for member in members:
-        if member.name == "__init__":  # A constructor's arguments are in its class's docstring.
-            yield _signature(member, item.name)
-            yield _arguments(item)
-        elif member.is_function:
+        if member.is_function:
             yield f"### `{item.name}.{member.name}`"
-            yield from _function(member, member.name)
+            yield from _function(member)
 
 
 def _public_members(owner: griffe.Class) -> list[griffe.Attribute | griffe.Function]:
@@ -97,14 +100,15 @@ def _attribute_row(owner: griffe.Class, attribute: griffe.Attribute) -> list[str
     declaration = attribute.name
     if attribute.annotation:
         declaration += f": {attribute.annotation}"
-    if "dataclass" in owner.labels and isinstance(attribute.value, str):  # A literal default.
+    is_literal = isinstance(attribute.value, str | griffe.ExprTuple)
+    if "dataclass" in owner.labels and is_literal:
         declaration += f" = {attribute.value}"
     # A bar would end the table's cell, even inside backticks.
     return [cell.replace("|", r"\|") for cell in (f"`{declaration}`", _one_line(meaning))]
 
 
-def _function(function: griffe.Function, name: str) -> Iterator[str]:
-    yield _signature(function, name)
+def _function(function: griffe.Function) -> Iterator[str]:
+    yield _code(function.signature(return_type=True))
     if "abstractmethod" in function.labels:
         yield "**You must implement this.**"
     yield from _text(function)
@@ -114,8 +118,8 @@ def _function(function: griffe.Function, name: str) -> Iterator[str]:
         yield f"Returns: {_one_line(returned.description)}"
 
 
-def _signature(function: griffe.Function, name: str) -> str:
-    return f"```python\n{function.signature(name=name)}\n```"
+def _code(text: str) -> str:
+    return f"```python\n{text}\n```"
 
 
 def _arguments(item: griffe.Object) -> str:
