@@ -59,7 +59,7 @@ class FeatureCache:
         for number, (rows, _) in enumerate(tables):
             self._table_of[rows], self._place_of[rows] = number, np.arange(len(rows))
         self._checked = WeakKeyDictionary[nn.Module, _Checked]()
-        self._dataset, self._stored = object(), stored
+        self._dataset, self._pixels, self._stored = object(), pixels, stored
         set_origin(pixels, Origin(self._dataset, np.arange(len(pixels))))
         self.load_state_dict([UNKNOWN] * len(stored))
 
@@ -76,6 +76,10 @@ class FeatureCache:
             return None
         numbers, places = self._table_of[origin.rows], self._place_of[origin.rows]
         if UNKNOWN in numbers or not self.serves(classifier):
+            return None
+        # NumPy can change a tensor on the CPU without PyTorch's knowledge. No such view of a GPU's
+        # tensor exists, and comparing there would make the step wait.
+        if images.is_cpu and not torch.equal(images, self._pixels[origin.rows]):
             return None
         example = self.tables[0].features
         found = np.empty((len(images), *example.shape[1:]), example.dtype)

@@ -1,14 +1,65 @@
-"""A frozen backbone on a CPU encodes each image once."""
+"""A frozen backbone encodes each image once, whatever the number of runs, and never goes stale."""
 
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 
+from cba_lightning import UserError
+from cba_lightning.datasets.origin import UNKNOWN, Origin, concatenated, origin_of, set_origin
+from cba_lightning.memory.buffer import Buffer
+from cba_lightning.methods.er import ER
 from cba_lightning.models.convnet import ConvNet
-from cba_lightning.models.feature_memo import FeatureMemo
-from tests.support import outcome, signal_after, train
+from cba_lightning.training import cache_filling
+from tests.support import assembled, outcome, signal_after, train
 
-TRAIN, TEST, SIZING = 60, 24, 2
-AT_THE_END = 1 + 2 * 8  # One image for the FLOPs, and eight to compare the saved predictor on.
+TRAIN, TEST, FIRST_BATCH = 60, 24, 8
+# Two images size the head, one counts the FLOPs, and 2 x 8 check the saved predictor.
+OVERHEAD = 2 + 1 + 2 * 8
+
+
+class FixedNet(ConvNet):
+    """Like a pretrained network, this one has the same weights under every seed."""
+
+    def __init__(self, seed=0):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            super().__init__(4)
+
+
+class Meddling(ER):
+    """Changes the frozen backbone after the third step, in the way that `how` names."""
+
+    def __init__(self, how=""):
+        super().__init__()
+        self.how = how
+
+    def after_step(self, step, outputs):
+        super().after_step(step, outputs)
+        convolution, norm, *_ = self.model.backbone.network
+        if step.index != 2:
+            return
+        match self.how:
+            case "weights":
+                convolution.weight.neg_()
+            case "data":
+                convolution.weight.data.neg_()
+            case "option":
+                norm.eps = 1.0
+            case "hook":
+                convolution.register_forward_pre_hook(lambda _, inputs: -inputs[0])
+            case "normalisation":
+                self.model.std.mul_(3)
+            case "buffer":
+                self.buffer.images.copy_(255 - self.buffer.images)
+            case "numpy":
+                self.buffer.images.numpy()[:] ^= 128
 
 
 @pytest.fixture
@@ -25,46 +76,157 @@ def encoded():
 
 @pytest.fixture
 def frozen(tiny):
-    return (*(one for one in tiny if "augment" not in one), "backbone.frozen=true")
+    others = (one for one in tiny if not one.startswith(("augment", "backbone")))
+    network = ("backbone=custom", f"backbone._target_={__name__}.FixedNet", "backbone.frozen=true")
+    return (*others, *network, "augment=none", "data.cache=cache", "method=er")
 
 
-def test_without_augmentation_a_run_is_one_pass_over_the_data(frozen, encoded):
-    train(*frozen, "method=der_cba", "augment=none")
-    assert sum(encoded) == TRAIN + TEST + SIZING + AT_THE_END
+def files():
+    return sorted(Path("cache/features").glob("*.features"))
 
 
-def test_with_augmentation_each_test_image_is_still_encoded_once(frozen, encoded):
-    result = train(*frozen, "method=er")
-    assert sum(encoded) == result.cost["forward"] + TEST + SIZING + AT_THE_END
+def assert_alike(cached, plain):
+    assert cached.accuracy_matrix == plain.accuracy_matrix
+    assert cached.anytime == plain.anytime
+    assert cached.cost["forward"] == plain.cost["forward"]
+    assert cached.curves == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in plain.curves]
+
+
+def test_a_sweep_over_heads_seeds_and_streams_is_one_pass_over_the_data(frozen, encoded):
+    train(*frozen, "method=der_cba")
+    assert TRAIN + TEST <= sum(encoded) <= TRAIN + TEST + OVERHEAD
+    for others in (
+        ("method=slda", "seed=1"),
+        ("method=clser", "eval.readouts=[discriminant]"),
+        ("replay.joined=true", "stream=si_blurry", "stream.tasks=2", "eval.every_images=20"),
+        ("data.validation=0.2",),
+    ):
+        encoded.clear()
+        train(*frozen, *others)
+        assert sum(encoded) <= 2 * FIRST_BATCH + OVERHEAD, others
+    assert len(files()) == 2
+
+
+def test_with_augmentation_the_test_images_alone_are_cached(frozen, encoded):
+    result = train(*(one for one in frozen if one != "augment=none"))
+    assert TEST <= sum(encoded) - result.cost["forward"] <= TEST + OVERHEAD
+    assert len(files()) == 1
 
 
 @pytest.mark.parametrize(
-    "settings", ["method=clser_cba", "eval.predict=average+batchnorm+mirror+nearest_mean"]
+    "settings",
+    [
+        "method=clser_cba",
+        "method=icarl",
+        "eval.predict=average+batchnorm+mirror+nearest_mean",
+        *(
+            f"method._target_={__name__}.Meddling +method.how={how}"
+            for how in ("weights", "option", "hook", "normalisation", "buffer", "numpy")
+        ),
+    ],
 )
-def test_the_result_is_that_of_encoding_every_time(frozen, monkeypatch, settings):
-    remembered = train(*frozen, "augment=none", settings)
-    monkeypatch.setattr(FeatureMemo, "features", lambda _, network, images: network(images))
-    plain = train(*frozen, "augment=none", settings, "out=plain")
-    assert remembered.accuracy_matrix == plain.accuracy_matrix
-    assert remembered.anytime == plain.anytime
-    assert remembered.curves == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in plain.curves]
+def test_the_result_is_that_of_encoding_every_time(frozen, settings):
+    cached = train(*frozen, *settings.split())
+    assert_alike(cached, train(*frozen, *settings.split(), "feature_cache_gb=0", "out=plain"))
 
 
-def test_a_resume_is_exact_and_encodes_nothing_again(frozen, encoded, monkeypatch):
-    unbroken = train(*frozen, "augment=none", "out=unbroken")
+def test_a_change_that_torch_does_not_record_stops_the_run(frozen):
+    with pytest.raises(UserError, match="cached features are out of date"):
+        train(*frozen, f"method._target_={__name__}.Meddling", "+method.how=data")
+
+
+@pytest.mark.parametrize("change", ["+backbone.seed=1", "normalize=none", "precision=bf16"])
+def test_another_computation_has_files_of_its_own(frozen, change):
+    train(*frozen)
+    train(*frozen, change)
+    assert len(files()) == 4
+
+
+def test_one_changed_pixel_beyond_the_first_batch_is_noticed(frozen, colours):
+    shutil.copytree(colours, "photos")
+    settings = (*frozen, "data.root=photos", "normalize=none")
+    train(*settings)
+    last = max(Path("photos/train").rglob("*.png"))
+    pixels = np.array(Image.open(last))
+    pixels[0, 0, 0] ^= 128
+    Image.fromarray(pixels).save(last)
+    train(*settings)
+    assert len(files()) == 3
+
+
+def test_an_interrupted_filling_resumes_and_damage_is_repaired(frozen, encoded, monkeypatch):
+    first = train(*frozen)
+    whole = {path: path.read_bytes() for path in files()}
+    shutil.rmtree("cache/features")
+    encode = cache_filling._features
+
+    def interrupted(model, images):
+        if sum(encoded) > 5 * FIRST_BATCH:
+            raise KeyboardInterrupt
+        return encode(model, images)
+
     encoded.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_filling, "_features", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(*frozen, "out=second")
+    encoded.clear()
+    assert outcome(train(*frozen, "out=second")) == outcome(first)
+    assert sum(encoded) <= TRAIN + TEST + OVERHEAD - 3 * FIRST_BATCH
+
+    cut, spoiled = whole
+    cut.write_bytes(whole[cut][:-333])
+    spoiled.write_bytes(whole[spoiled][:500] + bytes(40) + whole[spoiled][540:])
+    assert outcome(train(*frozen, "out=third")) == outcome(first)
+    assert {path: path.read_bytes() for path in files()} == whole
+
+
+def test_a_resumed_run_is_exact_and_encodes_nothing_again(frozen, encoded, monkeypatch):
+    unbroken = train(*frozen, "out=unbroken")
     signal_after(monkeypatch, [7])
     with pytest.raises(SystemExit):
-        train(*frozen, "augment=none")
-    assert outcome(train(*frozen, "augment=none")) == outcome(unbroken)
-    assert sum(encoded) == TRAIN + TEST + 2 * SIZING + AT_THE_END
+        train(*frozen)
+    encoded.clear()
+    assert outcome(train(*frozen)) == outcome(unbroken)
+    assert sum(encoded) <= 2 * FIRST_BATCH + OVERHEAD
 
 
-def test_it_follows_the_network_and_keeps_to_its_capacity():
-    memo, network = FeatureMemo(), ConvNet(2).requires_grad_(False).eval()
-    memo.capacities["training"], images = 3, torch.randn(5, 3, 8, 8)
-    torch.testing.assert_close(memo.features(network, images), network(images))
-    assert len(memo.state_dict()["training"][0]) == 3
-    network[1].running_mean += 1
-    torch.testing.assert_close(memo.features(network, images), network(images))
-    assert memo.features(network.requires_grad_(), images).requires_grad
+def test_the_files_keep_to_their_limit_and_the_least_recently_used_go(frozen, caplog):
+    train(*frozen)
+    first = set(files())
+    size = sum(path.stat().st_size for path in first) / 1e9
+    limit = f"feature_cache_gb={2.01 * size:.12f}"
+    train(*frozen, limit, "+backbone.seed=1")
+    second = set(files()) - first
+    train(*frozen, limit, "seed=1")
+    train(*frozen, limit, "+backbone.seed=2")
+    assert len(kept := set(files())) == 4
+    assert kept & (first | second) == first
+
+    train(*frozen, f"feature_cache_gb={size / 2:.12f}", "+backbone.seed=3")
+    assert set(files()) == kept
+    assert "not cached" in caplog.text
+
+
+def test_a_pickled_classifier_leaves_the_cache_behind(frozen):
+    learner, _ = assembled(*frozen)
+    assert learner.model.is_cached
+    assert pickle.loads(pickle.dumps(learner.model)).feature_cache is None
+
+
+@given(st.lists(st.tuples(st.integers(-1, 3), st.integers(0, 5), st.booleans()), max_size=12))
+def test_an_origin_always_names_the_row_that_has_the_images_pixels(writes):
+    pixels = torch.arange(6, dtype=torch.uint8).view(6, 1, 1, 1)
+    buffer, dataset, expected = Buffer(4, (1, 1, 1)), object(), np.full(5, UNKNOWN)
+    set_origin(buffer.images, Origin(dataset, expected.copy()))
+    for slot, row, is_edited in writes:
+        images = set_origin(pixels[[row]], Origin(dataset, np.array([row])))
+        if is_edited:
+            images[0] += 100
+        buffer.write(np.array([slot]), images=images, labels=torch.tensor([0]))
+        expected[slot] = UNKNOWN if is_edited else row
+    read = concatenated([buffer.read(np.array(slots))["images"] for slots in ([0, 1], [2, 3])])
+    rows = origin_of(read).rows
+    assert rows.tolist() == expected[:4].tolist()
+    assert torch.equal(read[rows >= 0], pixels[rows[rows >= 0]])
+    assert origin_of(read.flip(3)) is None
