@@ -202,23 +202,35 @@ def test_a_class_that_cannot_be_found_again_is_named():
 @pytest.mark.slow
 def test_the_tutorial_leads_from_an_idea_to_its_latex_table():
     page = (ROOT / "docs/tutorial.md").read_text()
-    for name, content in re.findall(r"```\w+\n# (mine/\S+)\n(.*?)```", page, re.DOTALL):
+    for name, content in re.findall(r"this as `(\S+)`[^`]*```\w+\n(.*?)```", page, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
-    commands = re.findall(r"^python -m (\S+) (.*)", page.replace("\\\n", ""), re.MULTILINE)
+    # One seed and large batches keep the tuning short.
+    page = page.replace("seed=0,1", "stream.batch_size=200 eval.every=0").replace("\\\n", "")
+    commands = re.findall(r"^cba-lightning (.*)", page, re.MULTILINE)
     assert len(commands) == 4
-    for module, words in commands:
-        shorter = ["stream.batch_size=200", "eval.every=0"] * ("data.validation" in words)
-        command(*shlex.split(words), *shorter, module=module, env={"WANDB_MODE": "disabled"})
+    for words in commands:
+        command(*shlex.split(words), env={"WANDB_MODE": "disabled"})
+
     tuning, final = load_results("tuning"), load_results("final")
     assert (set(tuning["scored_on"]), set(final["scored_on"])) == ({"validation"}, {"test"})
-    for method, own in tuning.groupby("method"):
-        best = own.groupby("optimizer.lr")["acc"].mean().idxmax()
-        assert final["optimizer.lr"][final["method"] == method].tolist() == [best] * 3
+    assert tuning["method"].value_counts().to_dict() == {"er": 9, "er_cba": 9, "weighted": 9}
+    for method, trials in tuning.groupby("method"):
+        tuned = ["optimizer.lr", *["method.replay_weight"] * (method == "weighted")]
+        best = trials[trials["acc"] == trials["acc"].max()][tuned].to_numpy().tolist()
+        tested = final[final["method"] == method][tuned].to_numpy().tolist()
+        assert tested in [[winner] * 3 for winner in best]
     latex = Path("report/tables/summary.tex").read_text()
     assert re.findall(r"^(\S+) & ", latex, re.MULTILINE) == ["ER", "ER-CBA", "Ours"]
-    assert "Tuned on validation images, for ER, ER-CBA, Ours" in latex
-    assert "learning rate among 0.01, 0.03, 0.1, in 3 trials" in latex
+    assert "Tuned on validation images, for ER, ER-CBA, on" in latex
+    assert "Tuned on validation images, for Ours, on" in latex
+    assert "replay weight among 1, 2, 4 and learning rate among 0.01, 0.03, 0.1" in latex
+
+
+def test_the_parser_imports_nothing_heavy():
+    code = "import sys, cba_lightning.select.__main__ as m; m.parser(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"hydra", "numpy", "omegaconf", "pandas", "torch"} & set(loaded)
 
 
 @pytest.mark.slow
