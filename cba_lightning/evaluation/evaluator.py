@@ -1,7 +1,6 @@
 """Scores a run as it goes, without changing its training."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -12,7 +11,7 @@ import torch
 
 from cba_lightning.common.errors import DivergedError
 from cba_lightning.datasets.hold_out import rank_within_class
-from cba_lightning.evaluation.accuracy import TaskAccuracy
+from cba_lightning.evaluation.accuracy import TaskAccuracy, evaluate
 from cba_lightning.evaluation.metrics import Matrix, Scores
 from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.evaluation.seen_curve import SeenCurve
@@ -192,21 +191,8 @@ class Evaluator:
         self, predictors: dict[str, Predictor], batch: StreamBatch, chosen: np.ndarray
     ) -> dict[str, TaskAccuracy]:
         """Score the `chosen` test images. All predictors but the first must be snapshots."""
-        seen, tasks = self.test[chosen], self.test_tasks[chosen]
-        scores = {
-            name: TaskAccuracy(self.scored_tasks, tasks).to(seen.device) for name in predictors
-        }
-        by_features = defaultdict(list)  # Predictors that differ only in their heads share passes.
-        for name, predictor in predictors.items():
-            body = tuple(part for part in predictor.children() if part is not predictor.head)
-            by_features[body].append(name)
-        for first, *others in by_features.values():
-            network = predictors[first].folded()
-            heads = {first: network.head} | {name: predictors[name].head for name in others}
-            for pixels, labels in seen.batches(self.batch_size):
-                features = network.features(pixels)
-                for name, head in heads.items():
-                    scores[name].update(head(features), labels)
+        images, tasks = self.test[chosen], self.test_tasks[chosen]
+        scores = evaluate(predictors, images, self.scored_tasks, tasks, self.batch_size)
         if any(score.has_nan for score in scores.values()):
             raise DivergedError("The prediction", batch.task.index, batch.step)
         return scores

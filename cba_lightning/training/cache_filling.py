@@ -21,7 +21,6 @@ from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_cache import FeatureCache, Table
 from cba_lightning.models.frozen_state import frozen_state
 from cba_lightning.runs.code import code_of_classes
-from cba_lightning.stream.curriculum import Curriculum
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def attach_feature_cache(
     stored: torch.Tensor,
     settings: Settings,
     dataset: Dataset,
-    curriculum: Curriculum,
+    served: ImageSet,
 ) -> FeatureCache | None:
     """Return the cache, or None if the backbone is not frozen or the features are over the limit.
 
@@ -45,14 +44,14 @@ def attach_feature_cache(
         stored: The replay buffer's images.
         settings: The run's settings.
         dataset: The run's images. Its splits are cached whole, so all seeds and streams share them.
-        curriculum: Holds those images on the run's device.
+        served: Any subset of those images, as the run holds them on its device.
     """
     if not settings.feature_cache_gb or settings.trainer.fast_dev_run or not frozen_state(model):
         return None
     # Validation images are training images, so they too need that split's features.
     serves_training = bool(settings.data.validation) or settings.augment._target_ is None
     needed = {"training": serves_training, "test": not settings.data.validation}
-    pixels, device = curriculum.train.pixels, curriculum.train.device
+    pixels, device = served.pixels, served.device
     splits = {
         name: replace(images, pixels=pixels, device=device)
         for name, images in (("training", dataset.train), ("test", dataset.test))

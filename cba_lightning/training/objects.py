@@ -72,7 +72,7 @@ def build_objects(plan: Plan, device: torch.device, bf16: bool) -> RunObjects:
             learner.buffer.images,
             settings,
             parent.dataset if parent else dataset,
-            curriculum,
+            curriculum.train,
         )
     return RunObjects(curriculum, stream, learning, module, evaluator)
 
