@@ -12,7 +12,7 @@ from cba_lightning import compose, load_classifier, run
 from cba_lightning.config.store import options
 from cba_lightning.evaluation.metrics import METRICS
 from cba_lightning.runs.identity import run_name
-from tests.support import TINY, write_colour_classes
+from tests.support import TINY, with_method, write_colour_classes
 
 FILE = Path(__file__).with_suffix(".json")
 _SHARED = "stream.drop_last=true log_every=1 eval.every_images=20 keep_state=false"
@@ -23,21 +23,24 @@ _SHORTER = {
     "bic": "method.correction_epochs=10",
     "lucir": "method.tuning_epochs=4",
     "mose": _SLOW_RATE,
+    "l2p": "method.key_weight=0.5",
 }
-# By name, each run's settings: every method, and then the other parts that train or score.
-RUNS = {name: f"method={name} {_SHORTER.get(name, '')}" for name in options("method")} | {
-    "authors_bic": "method=bic method.correction_epochs=10 method.balance_classes=false",
-    "authors_icarl": "method=icarl method.sum_classes=false",
-    "authors_lucir": "method=lucir method.tuning_epochs=2 method.plain_tuning=false",
-    "resnet": f"method=er {_RESNET}",
-    "frozen": "method=er_cba backbone.frozen=true augment=none cba.boundaries=false",
-    "schedule": "method=er scheduler=cosine grad_clip=1 stream.updates=2 replay.joined=true",
-    "blurry": "method=er stream.blur=30 memory=balanced stream.class_order=seed",
-    "si_blurry": "method=er stream=si_blurry",
-    "long_tail": "method=er stream.imbalance=0.5 data.validation=0.2 eval.forward_transfer=true",
-    "nearest_mean": "method=er eval.predict=batchnorm+nearest_mean",
-    "discriminant": "method=er eval.predict=average+discriminant",
-    "kernel": f"method=er {_RESNET} eval.predict=blocks+root+mirror+kernel",
+# By name, each run's method and settings: every method, then the other parts that train or score.
+RUNS = {name: f"{name} {_SHORTER.get(name, '')}" for name in options("method")} | {
+    "authors_bic": "bic method.correction_epochs=10 method.balance_classes=false",
+    "authors_icarl": "icarl method.sum_classes=false",
+    "authors_lucir": "lucir method.tuning_epochs=2 method.plain_tuning=false",
+    "batch_mask": "er_cba mask=batch",
+    "prompts_alone": "singleprompt buffer=0 mask=seen stream.updates=3",
+    "resnet": f"er {_RESNET}",
+    "frozen": "er_cba backbone.frozen=true augment=none cba.boundaries=false",
+    "schedule": "er scheduler=cosine grad_clip=1 stream.updates=2 replay.joined=true",
+    "blurry": "er stream.blur=30 memory=balanced stream.class_order=seed",
+    "si_blurry": "er stream=si_blurry",
+    "long_tail": "er stream.imbalance=0.5 data.validation=0.2 eval.forward_transfer=true",
+    "nearest_mean": "er eval.predict=batchnorm+nearest_mean",
+    "discriminant": "er eval.predict=average+discriminant",
+    "kernel": f"er {_RESNET} eval.predict=blocks+root+mirror+kernel",
 }
 Record = dict[str, Any]
 
@@ -48,7 +51,9 @@ def measure(name: str) -> Record:
         root = write_colour_classes(Path(folder, "colours"))
         places = (f"data.root={root}", f"data.cache={folder}", f"out={folder}")
         quiet = "+trainer.enable_progress_bar=false"
-        result = run(compose(*TINY, *places, quiet, *_SHARED.split(), *RUNS[name].split()))
+        method, *own = RUNS[name].split()
+        settings = with_method(method, *TINY, *places, quiet, *_SHARED.split(), *own)
+        result = run(compose(*settings))
         classifier = load_classifier(result.folder)
         with torch.no_grad():
             scores = classifier(classifier.preprocess(sorted(root.glob("test/*/0.png"))))

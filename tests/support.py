@@ -59,6 +59,26 @@ TINY = (
     "wandb.mode=disabled",
 )
 
+VIT_METHODS = ("l2p", "dualprompt", "mvp", "singleprompt", "flyprompt")
+# A ViT with random weights, which is just deep enough for the methods' default prompts.
+TINY_VIT = (
+    "backbone=timm",
+    "backbone.name=vit_tiny_patch16_224",
+    "+backbone.patch_size=4",
+    "+backbone.embed_dim=16",
+    "+backbone.num_heads=2",
+    "+backbone.depth=6",
+)
+
+
+def with_method(name, *settings):
+    """The settings with this method. If it needs a ViT, a tiny one replaces their backbone."""
+    if name not in VIT_METHODS:
+        return (*settings, f"method={name}")
+    small_router = ("method.columns=32", "method.ridge=10") if name == "flyprompt" else ()
+    others = (one for one in settings if not one.startswith("backbone"))
+    return (*TINY_VIT, f"method={name}", *small_router, *others)
+
 
 def shared(name):
     path = ROOT.parent / "shared" / name

@@ -20,6 +20,7 @@ from cba_lightning.config.store import built_ins
 from cba_lightning.config.targets import locate, parameters_of, parts_in_use, traits_of
 from cba_lightning.config.values import checked_arguments, checked_section
 from cba_lightning.evaluation.readout_names import canonical_readout
+from cba_lightning.methods.traits import against_mask
 
 
 def resolve(config: DictConfig, config_dir: Path | None = None) -> Settings:
@@ -83,9 +84,12 @@ def _check_method(settings: Settings) -> None:
     """Check the other settings against what the method's traits say that it needs."""
     name, traits = settings.method.name, traits_of(settings.method)
     if traits.buffer and not settings.buffer:
+        _check_without_buffer(settings)
+    method_class = locate("method", settings.method._target_)
+    if settings.mask != "none" and (reason := against_mask(method_class)):
         raise UserError(
-            f"buffer=0 leaves {name} nothing to replay. Write 5000 or 5k with no comma, "
-            "or use method=sgd."
+            f"mask={settings.mask}, whether you or the protocol chose it, does not suit {name}: "
+            f"{reason}."
         )
     if settings.stream.blur and traits.tasks == "disjoint":
         raise UserError(
@@ -102,6 +106,18 @@ def _check_method(settings: Settings) -> None:
         raise UserError(f"eval.readouts and eval.predict need a buffer, and {name} has none.")
     if settings.cba.enabled and traits.against_adaptor:
         raise UserError(f"cba.enabled=true does not suit {name}: {traits.against_adaptor}.")
+
+
+def _check_without_buffer(settings: Settings) -> None:
+    way_out = (
+        "If the protocol has no buffer, add one such as buffer=500. Write 5000 or 5k with no comma."
+    )
+    if traits_of(settings.method).needs_replay:
+        raise UserError(f"buffer=0 leaves {settings.method.name} nothing to replay. {way_out}")
+    if settings.cba.enabled:
+        raise UserError(f"buffer=0 leaves CBA's outer step nothing to draw. {way_out}")
+    if settings.eval.readouts:
+        raise UserError(f"buffer=0 leaves eval.readouts and eval.predict no images. {way_out}")
 
 
 def _fitted(key: str, part: parts.Part) -> parts.Part:

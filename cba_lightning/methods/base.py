@@ -53,12 +53,18 @@ class Context:
 
     @property
     def tasks(self) -> Sequence[Task]:
+        """All the stream's tasks. A method that reads them must declare `Traits(offline=True)`."""
         if self._tasks is None:
             raise UserError("The method reads the list of tasks, so give the Learner its `tasks`.")
         return self._tasks
 
     @cached_property
     def stage_shapes(self) -> list[torch.Size]:
+        """The shape of one image's output at each stage of the backbone, or an empty list.
+
+        Built-in and timm backbones have stages. A backbone of your own has them if it lists the
+        names of some of its modules in an attribute `stage_names`.
+        """
         return self.model.stage_shapes(self.buffer.images.shape[1:])
 
 
@@ -84,10 +90,12 @@ class Method(nn.Module, ABC):
 
     @property
     def model(self) -> Classifier:
+        """The classifier that is trained."""
         return self.context.model
 
     @property
     def buffer(self) -> Buffer:
+        """The replay buffer."""
         return self.context.buffer
 
     @property
@@ -98,7 +106,11 @@ class Method(nn.Module, ABC):
         return self.traits.boundaries or has_hooks or not self.traits.strictly_online
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """Add the scalar `value` to the curves as `method/<name>`, averaged like a loss term."""
+        """Add the scalar `value` to the run's curves and loggers, as `method/<name>`.
+
+        Any hook may call this, and it does not wait for a GPU. Values are averaged over `log_every`
+        steps, and NaNs are left out.
+        """
         self.context.log(name, value)
 
     def new_model(self, number: int | None = None) -> Classifier:
@@ -145,20 +157,31 @@ class Method(nn.Module, ABC):
         """
 
     def after_update(self, outputs: Outputs) -> None:
-        """Run after each step of the optimiser, without gradients, with that update's `outputs`."""
+        """Run after each step of the optimiser, under `torch.no_grad`.
 
-    def after_step(self, step: Step, outputs: Outputs) -> None:
-        """Run once for each stream batch, without gradients. By default this fills the buffer.
+        Each weight still has its `grad`, so this is the place for running sums of gradients.
 
         Args:
-            step: The one that `batches` was given. `step.offer()` offers its images to the buffer.
-            outputs: Those of the step's first update. They are empty if there were no batches.
+            outputs: What the update's loss was computed from.
+        """
+
+    def after_step(self, step: Step, outputs: Outputs) -> None:
+        """Run after a stream batch's last update, under `torch.no_grad`.
+
+        By default this offers the batch to the buffer. If you override it, call
+        `super().after_step(step, outputs)` or `step.offer()`, or else the buffer stays empty.
+
+        Args:
+            step: The step that `batches` was given.
+            outputs: The outputs of the first update. This is empty if there were no batches.
         """
         if self.traits.buffer == "reservoir":
             step.offer()
 
     def outer_batches(self, step: Step) -> Batches:
         """Return the batches on which the adaptor judges its virtual step of the head.
+
+        This is called only with CBA. By default it returns one draw from the buffer.
 
         Args:
             step: As in `batches`, but with the outer step's own generator and size of draw.
@@ -168,14 +191,20 @@ class Method(nn.Module, ABC):
     def outer_loss(self, outputs: Outputs) -> Terms:
         """Return the terms by which the adaptor judges its virtual step of the head.
 
+        By default these are the cross-entropies of the batches from `outer_batches`.
+
         Args:
-            outputs: Those of `outer_batches`, from the head after that step and without the
-                adaptor.
+            outputs: The outputs for those batches. They come from the head as it would be after
+                the virtual step, and the adaptor is not applied to them.
         """
         return cross_entropies(outputs)
 
     def augment(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        """Return new uint8 images of the shape of `images`, with random choices from `rng`."""
+        """Return augmented uint8 images of the same shape, with random choices from `rng`.
+
+        `Step` calls this whenever it augments a batch. By default it applies the augmentation that
+        the run's `augment` setting chose.
+        """
         return self.context.augmentation(images, rng)
 
     def build_backbone(self, backbone: nn.Module) -> nn.Module:
@@ -190,7 +219,9 @@ class Method(nn.Module, ABC):
         return backbone
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
-        """Build the classifier's head. This runs before `setup`.
+        """Build the classifier's head, which is an `nn.Linear` by default.
+
+        It may be any module from features to logits, and CBA works on it. This runs before `setup`.
 
         Args:
             feature_size: The number of the backbone's outputs.
@@ -201,6 +232,8 @@ class Method(nn.Module, ABC):
 
     def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
         """Return, for each task, how much of the buffer is shuffled into its stream.
+
+        iCaRL replays in this way, in place of drawing. By default nothing is shuffled in.
 
         Args:
             task_images: The training images of each task.
@@ -226,7 +259,8 @@ class Method(nn.Module, ABC):
     def predictor(self) -> nn.Module | None:
         """The module that is scored and saved, from pixels to a score for each class.
 
-        Return None while the method cannot predict. Callers copy the module before they use it.
+        By default this is `self.model`. It is called without gradients, and with all networks in
+        eval mode. Return None while the method cannot predict, as iCaRL does within a task.
         """
         return self.model
 

@@ -33,7 +33,7 @@ class Batch:
         split: In a joined batch, the length of the batch that `join` was called on.
         passes: How many times the batch counts in BatchNorm's running statistics.
         gradient: If false, its output is a constant, and costs no backward pass.
-        stages: If true, its output includes the maps of each stage of the backbone.
+        stages: If true, `Output.stages` holds the output of each stage of the backbone, in fp32.
         sizes: In a joined batch, the lengths of all its parts.
         alone: If true, its output has an autograd graph of its own, so that `before_update` can
             take a gradient through it. Otherwise neighbouring batches may share a call of the
@@ -56,6 +56,7 @@ class Batch:
         return len(self.labels)
 
     def __getitem__(self, which: Tensor | slice) -> Self:
+        """`batch[rows]` is a batch of only those images, with their labels and extras."""
         extras = {name: value[which] for name, value in self.extras.items()}
         images, labels = self.images[which], self.labels[which]
         return replace(self, images=images, labels=labels, extras=extras, split=None, sizes=())
@@ -98,8 +99,8 @@ class Output:
         batch: The batch that was passed.
         features: The backbone's output (B, D).
         raw_logits: The head's output (B, C).
-        logits: The logits (B, C) to train on: the raw logits, plus the adaptor's offset if the run
-            has one, and then with the run's mask.
+        logits: The logits (B, C) to train on. With CBA they include the adaptor's offset. The run's
+            `mask` is applied after that.
         stages: A tensor (B, ...) for each stage of the backbone, if the batch asked for them.
         kept: Which classes (C,) the run's mask keeps, or None if there is no mask.
     """
@@ -113,13 +114,16 @@ class Output:
 
     @property
     def labels(self) -> Tensor:
+        """The batch's labels (B,)."""
         return self.batch.labels
 
     @property
     def extras(self) -> dict[str, Tensor]:
+        """The batch's extras, such as stored logits."""
         return self.batch.extras
 
     def __getitem__(self, which: Tensor | slice) -> "Output":
+        """`output[rows]` is the output for only those images."""
         features, raw, logits = self.features[which], self.raw_logits[which], self.logits[which]
         stages = [maps[which] for maps in self.stages]
         return Output(self.batch[which], features, raw, logits, stages, self.kept)
@@ -142,8 +146,9 @@ class Update:
         weights: The trained parameters that the loss reached. Each has its gradient in `grad`.
         outputs: What the loss was computed from.
         reevaluate: Passes the same batches again, with the weights as they are now, replaces every
-            gradient, and returns the loss. BatchNorm's running statistics and the curves stay as
-            they are, and the passes count in the run's cost.
+            gradient, and returns the loss. The passes count in the run's cost, and draw new
+            dropout masks. They make no outer step, log nothing, and leave BatchNorm's running
+            statistics as they are.
     """
 
     weights: list[Tensor]
@@ -162,7 +167,7 @@ class Step:
         index: The number of stream batches before this one.
         rng: The generator for draws, and for any other random choice that the method makes.
         draw_size: The number of images in a draw, unless `draw` is given another.
-        joined: Whether the protocol sends the stream and a draw through one pass.
+        joined: The setting `replay.joined`, which asks for the stream and a draw to share a pass.
     """
 
     images: Tensor
@@ -218,8 +223,9 @@ class Step:
         return to_device(np.array(array), self.images.device)
 
     def offer(self, **fields: Tensor) -> np.ndarray:
-        """Offer the stream batch to the buffer's policy, with a value for each further field.
+        """Offer the unaugmented stream batch to the buffer, whose policy decides what to keep.
 
+        Give a tensor for each field that the method added, as in `step.offer(logits=logits)`.
         Returns the slot that each image took, or -1.
         """
         if not self._buffer.capacity:

@@ -8,22 +8,28 @@ Capture = Literal["once", "each_task"]
 
 @dataclass(frozen=True)
 class Traits:
-    """Declared by a method as its `traits` attribute. The defaults suit a replay method.
+    """What a method needs of a run, so that a mismatch is refused before training.
+
+    Declare it on the class, as in `traits = Traits(head="unused")`.
 
     Attributes:
-        buffer: Who decides what the buffer keeps. "reservoir" leaves it to the run's policy; with
-            "per_class" or "per_task" the method fills equal quotas. None means that it has no
-            buffer.
-        head: The kind of head that its loss trains; "unused" if the loss reads only features.
-        tasks: "disjoint" if no image may appear outside its class's task; "joint" to merge all
-            tasks.
-        offline: It needs the list of tasks in advance, or reads a task's data outside the stream.
-        boundaries: It acts on where a task ends, if only by reading the task's index.
-        capture: Its steps may be replayed as CUDA graphs; "each_task" if its loss reads the task.
-        refuses_cba: A reason of the method's own why the adaptor cannot work with it.
-        maskable: Its loss reads `logits` only in cross-entropies, so the run's `mask` may hide
-            classes there. A subclass with a `loss` of its own must declare this again.
-        needs_replay: If false, it also runs with `buffer=0`, where every draw is None.
+        buffer: Who decides what the buffer keeps. "reservoir" leaves that to the run's `memory`
+            policy, which CBA needs. With "per_class" or "per_task", the method itself fills an
+            equal quota for each. None means that the method has no buffer.
+        head: The kind of head that the loss trains. Give "unused" if the loss reads only features.
+            CBA is then refused.
+        tasks: The streams that the method can learn. "disjoint" refuses a stream in which a class
+            comes in several tasks. "joint" merges all tasks into one.
+        offline: Whether the method needs the list of tasks in advance, or reads a task's images
+            outside the stream. A buffer with quotas implies this.
+        capture: Whether the method's steps may be replayed as CUDA graphs. Give "once", or
+            "each_task" if the loss reads `self.task`.
+        boundaries: Whether the method acts on where a task ends, if only by reading `self.task`.
+            `OnlineClassifier` refuses such a method. Overriding a task's hook implies this.
+        refuses_cba: Any other reason why CBA cannot work with the method. The refusal quotes it.
+        maskable: Whether the loss reads `Output.logits` only in cross-entropies, so that the run's
+            `mask` may hide classes there. A subclass with its own `loss` must declare this again.
+        needs_replay: If false, the method also runs with `buffer=0`, where every draw is None.
     """
 
     buffer: Literal["reservoir", "per_class", "per_task"] | None = "reservoir"

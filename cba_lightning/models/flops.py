@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cba_lightning.models.backbones import Frozen
 from cba_lightning.models.classifier import Classifier
+from cba_lightning.models.cost import counted_parts
 from cba_lightning.models.winograd import Conv3x3
 
 
@@ -18,6 +19,9 @@ def flops_per_image(model: Classifier, image_shape: Sequence[int]) -> dict[str, 
     backbone = model.backbone.network if isinstance(model.backbone, Frozen) else model.backbone
     counted = copy.deepcopy(model.with_backbone(backbone).with_head(nn.Identity())).eval()
     counted.bf16 = False
+    passes: list[nn.Module] = []  # A prompted backbone makes two, and the run has counted both.
+    for part in counted_parts(counted.backbone):
+        part.register_forward_hook(lambda module, *_: passes.append(module))
     for layer in counted.modules():
         if type(layer) is Conv3x3:
             layer.__class__ = nn.Conv2d  # type: ignore[assignment]
@@ -31,4 +35,4 @@ def flops_per_image(model: Classifier, image_shape: Sequence[int]) -> dict[str, 
         forward = counter.get_total_flops()
         if features.requires_grad:
             features.sum().backward()
-    return {"forward": forward, "backward": counter.get_total_flops() - forward}
+    return {"forward": forward // len(passes), "backward": counter.get_total_flops() - forward}

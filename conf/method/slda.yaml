@@ -7,3 +7,7 @@ method:
   _target_: cba_lightning.methods.slda.SLDA
 backbone:
   frozen: true
+# It has no loss, so a protocol's mask and further updates do not apply.
+mask: none
+stream:
+  updates: 1

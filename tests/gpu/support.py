@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import METHODS
+from tests.support import METHODS, VIT_METHODS
 
 # Another method runs all their code: a baseline's CBA form does, and `sgd` does for `joint`.
 COVERED = {"er", "der", "rar", "clser", "joint"}
@@ -11,5 +11,5 @@ def each_method(*further):
     return [
         pytest.param(f"method={one}".split(), id=one, marks=[pytest.mark.slow] * (one != "der_cba"))
         for one in (*METHODS, *further)
-        if one not in COVERED
+        if one not in COVERED and one not in VIT_METHODS  # Those have a test of their own.
     ]

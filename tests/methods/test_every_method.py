@@ -10,6 +10,7 @@ from tests.support import (
     COLOURS,
     METHOD_CLASSES,
     METHODS,
+    VIT_METHODS,
     assembled,
     confusion_of,
     dataset_of,
@@ -17,6 +18,7 @@ from tests.support import (
     shared,
     signal_after,
     train,
+    with_method,
 )
 
 PAPERS_RULE = "stream.drop_last=true"
@@ -35,7 +37,7 @@ def quick(tiny, name):
         "lucir": ["method.tuning_epochs=4"],
         "gdumb": ["method.epochs=3"],
     }
-    return (*tiny, f"method={name}", *shorter.get(name, []))
+    return with_method(name, *tiny, *shorter.get(name, []))
 
 
 @pytest.mark.slow
@@ -128,7 +130,7 @@ def mean_loss(result):
 
 
 @pytest.mark.slow
-@each_class
+@pytest.mark.parametrize("name", [name for name in METHOD_CLASSES if name not in VIT_METHODS])
 def test_learns_digits(name):
     # OCM's head learns only from draws, and ten images a step are too few for tasks this short.
     own = ["protocol=ocm", "backbone=convnet"] * (name == "ocm")
