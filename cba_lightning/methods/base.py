@@ -200,10 +200,11 @@ class Method(nn.Module, ABC):
         return cross_entropies(outputs)
 
     def augment(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        """Return augmented uint8 images of the same shape, with random choices from `rng`.
+        """Return augmented uint8 images, with random choices from `rng`.
 
         `Step` calls this whenever it augments a batch. By default it applies the augmentation that
-        the run's `augment` setting chose.
+        the run's `augment` setting chose. The images keep their size, unless that augmentation
+        resizes them to `data.size`. `Batch.join` accepts both sizes, and `torch.cat` does not.
         """
         return self.context.augmentation(images, rng)
 

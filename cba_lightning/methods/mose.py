@@ -17,6 +17,7 @@ from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.experts import Experts, branches_for
 from cba_lightning.models.feature_heads import fit_to_buffer, unit_mean_head
 from cba_lightning.models.resnet import ResNet
+from cba_lightning.stream.augment import join_images
 
 
 @dataclass(eq=False)
@@ -98,4 +99,4 @@ class MOSE(TaskReplay):
 
 def _four_views(step: Step, batch: Batch) -> Batch:
     images = torch.cat([batch.images, batch.images.flip(3)])
-    return Batch(torch.cat([images, step.augment(images)]), batch.labels.repeat(4))
+    return Batch(join_images(images, step.augment(images)), batch.labels.repeat(4))

@@ -14,6 +14,7 @@ from cba_lightning.common.settings import setting
 from cba_lightning.methods.base import Method
 from cba_lightning.methods.seen import SeenClasses
 from cba_lightning.methods.step import Batch, Output, Step
+from cba_lightning.stream.augment import join_images
 
 _TINY = 1e-8  # It bounds the loss of a pair, so it is part of the method.
 
@@ -55,7 +56,7 @@ class MutualInformation(Method):
         spare = self.context.feature_size - self.projection.out_features
         offset = variant.new_full((2 * len(images),), int(step.rng.integers(max(1, spare))))
         return Batch(
-            torch.cat([images, step.augment(images)]),
+            join_images(images, step.augment(images)),
             batch.labels.repeat(2 * self.variants),
             {"tags": tags.repeat(2, 1), "offset": offset},
         )

@@ -18,7 +18,7 @@ from cba_lightning.memory.buffer import Buffer
 from cba_lightning.memory.policies import REJECT
 from cba_lightning.methods.mask import keep_classes
 from cba_lightning.models.classifier import Classifier
-from cba_lightning.stream.augment import Augmentation
+from cba_lightning.stream.augment import Augmentation, join_images
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Batch:
             return replace(self, split=len(self), sizes=sizes)
         shared = [name for name in self.extras if all(name in part.extras for part in parts)]
         return Batch(
-            torch.cat([part.images for part in parts]),
+            join_images(*(part.images for part in parts)),
             torch.cat([part.labels for part in parts]),
             {name: torch.cat([part.extras[name] for part in parts]) for name in shared},
             split=len(self),

@@ -35,4 +35,5 @@ def flops_per_image(model: Classifier, image_shape: Sequence[int]) -> dict[str, 
         forward = counter.get_total_flops()
         if features.requires_grad:
             features.sum().backward()
-    return {"forward": forward // len(passes), "backward": counter.get_total_flops() - forward}
+    backward = counter.get_total_flops() - forward
+    return {"forward": forward // max(1, len(passes)), "backward": backward}
