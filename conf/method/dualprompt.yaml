@@ -1,7 +1,7 @@
 # @package _global_
 # DualPrompt: a general prompt, and an expert for each image
 defaults:
-  - override of: prompts
+  - override /method/of: prompts
 method:
   name: dualprompt
   _target_: cba_lightning.methods.dualprompt.DualPrompt

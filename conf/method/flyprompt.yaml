@@ -1,7 +1,7 @@
 # @package _global_
 # FlyPrompt: experts that take turns, and a router
 defaults:
-  - override of: prompts
+  - override /method/of: prompts
 method:
   name: flyprompt
   _target_: cba_lightning.methods.flyprompt.FlyPrompt

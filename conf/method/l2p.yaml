@@ -1,7 +1,7 @@
 # @package _global_
 # L2P: each image chooses some prompts from a pool
 defaults:
-  - override of: prompts
+  - override /method/of: prompts
 method:
   name: l2p
   _target_: cba_lightning.methods.l2p.L2P

@@ -1,7 +1,7 @@
 # @package _global_
 # MVP: expert prompts that also gate the logits
 defaults:
-  - override of: prompts
+  - override /method/of: prompts
 method:
   name: mvp
   _target_: cba_lightning.methods.mvp.MVP

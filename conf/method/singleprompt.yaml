@@ -1,7 +1,7 @@
 # @package _global_
 # SinglePrompt: attention prefixes and a cosine head
 defaults:
-  - override of: prompts
+  - override /method/of: prompts
 method:
   name: singleprompt
   _target_: cba_lightning.methods.singleprompt.SinglePrompt

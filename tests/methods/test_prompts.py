@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest, norm, uniform
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import ResPostBlock, VisionTransformer
 from torch import nn
@@ -123,22 +124,21 @@ def test_an_unsuitable_backbone_is_refused(make, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "shapes", "mean", "deviation"),
+    ("name", "shapes", "distribution"),
     [
-        ("l2p", {"keys": (10,), "prompts": (10, 5)}, 0, 3**-0.5),
-        ("dualprompt", {"keys": (10,), "general": (2, 5), "experts": (10, 3, 20)}, 0, 3**-0.5),
-        ("mvp", {"keys": (10,), "general": (2, 5), "experts": (10, 3, 20)}, 0, 1),
-        ("singleprompt", {"prefixes": (5, 2, 20)}, 0, 3**-0.5),
-        ("flyprompt", {"experts": (3, 5, 20)}, 0.5, 12**-0.5),
+        ("l2p", {"keys": (10,), "prompts": (10, 5)}, uniform(-1, 2)),
+        ("dualprompt", {"keys": (10,), "general": (2, 5), "experts": (10, 3, 20)}, uniform(-1, 2)),
+        ("mvp", {"keys": (10,), "general": (2, 5), "experts": (10, 3, 20)}, norm()),
+        ("singleprompt", {"prefixes": (5, 2, 20)}, uniform(-1, 2)),
+        ("flyprompt", {"experts": (3, 5, 20)}, uniform(0, 1)),
     ],
 )
-def test_prompts_start_as_published(name, shapes, mean, deviation):
+def test_prompts_start_as_published(name, shapes, distribution):
     model = learner_of(METHODS[name]()).model
     weights = dict(model.backbone.named_parameters(recurse=False))
     assert {key: weight.shape[:-1] for key, weight in weights.items()} == shapes
     for weight in weights.values():
-        assert weight.mean().item() == pytest.approx(mean, abs=0.2 * deviation)
-        assert weight.std().item() == pytest.approx(deviation, rel=0.15)
+        assert kstest(weight.detach().flatten(), distribution.cdf).pvalue > 0.001
     if name == "mvp":
         assert (model.head.gates == -1).all()
         assert not model.backbone.counts.any()
