@@ -28,9 +28,12 @@ class Adaptor(nn.Module, ABC):
     Args:
         lr: The rate of the Adam that trains the offset.
         virtual_lr: The rate of the SGD step on the head that the outer step looks ahead to.
+
+    Attributes:
+        task: The task that the present step belongs to. The learner sets it before every step.
     """
 
-    task: "Task"  # The learner sets it before every step.
+    task: "Task"
 
     def __init__(self, lr: float = 0.001, virtual_lr: float = 0.03) -> None:
         super().__init__()

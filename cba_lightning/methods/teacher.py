@@ -16,6 +16,9 @@ class Teacher(nn.Module):
         model: The classifier that is copied.
         batch_statistics: If true, the copy is in train mode, and BatchNorm uses each batch's own
             statistics. Otherwise it is in eval mode.
+
+    Attributes:
+        network: The copy itself, which `Method.predictor` may return.
     """
 
     def __init__(self, model: Classifier, batch_statistics: bool = False) -> None:
@@ -29,7 +32,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
-        """The logits (B, C) of pixels (B, 3, H, W), without gradients."""
+        """`teacher(images)` gives the logits (B, C) of pixels (B, 3, H, W), without gradients."""
         return self.network(images)
 
     @torch.no_grad()
@@ -52,13 +55,19 @@ class Teacher(nn.Module):
             model: The classifier that the teacher follows.
             weight: The share of the way, from 0 to 1. An average with a decay of 0.999 takes 0.001.
         """
-        torch._foreach_lerp_(list(self.network.parameters()), list(model.parameters()), weight)
+        moved: nn.Module = self.network
+        leader: nn.Module = model
+        cache = model.feature_cache
+        if cache and cache.serves_training and model.is_cached and self.network.is_cached:
+            # The backbones are equal, and the cache would hash the weights after each write.
+            moved, leader = self.network.head, model.head
+        torch._foreach_lerp_(list(moved.parameters()), list(leader.parameters()), weight)
         if self.batch_statistics:
             return
-        for own, followed in zip(self.network.buffers(), model.buffers(), strict=True):
+        for own, followed in zip(moved.buffers(), leader.buffers(), strict=True):
             if own.is_floating_point():
                 # Equal values are kept, because `lerp` would turn an infinite mask into NaN.
                 own.copy_(torch.where(own == followed, own, own.lerp(followed, weight)))
             else:
                 own.copy_(followed)
-        drop_caches(self.network)
+        drop_caches(moved)
