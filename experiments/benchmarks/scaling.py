@@ -6,6 +6,7 @@ from cba_lightning import Result, compose, run
 from cba_lightning.config.store import options
 from cba_lightning.device import hardware
 from experiments.benchmarks.noise import noise, run_on
+from tests.support import VIT_METHODS
 
 
 def cost(result: Result) -> str:
@@ -20,7 +21,7 @@ def main() -> None:
         common = ("data=digits", "stream.batch_size=40", "wandb.mode=disabled", f"out={scratch}")
         run(compose(*common, "seed=1"))  # The first run in a process pays for one-off set-up.
         print("Digits, one pass and ten passes")
-        for method in options("method"):
+        for method in (name for name in options("method") if name not in VIT_METHODS):
             configs = (compose(*common, f"method={method}", f"stream.epochs={n}") for n in (1, 10))
             print(f"{method:10}", *(cost(run(config)) for config in configs), sep="   ")
 

@@ -136,8 +136,10 @@ def test_a_method_that_needs_the_list_of_tasks_asks_for_it():
             Learner(method, nn.Flatten(), **SMALL)
     with pytest.raises(UserError, match="does not suit SGD"):
         Learner(SGD(), nn.Flatten(), adaptor=BiasAdaptor(4), **SMALL)
-    with pytest.raises(UserError, match="buffer=0 leaves ER nothing to replay"):
-        Learner(ER(), nn.Flatten(), **SMALL | {"buffer": 0})
+    with pytest.raises(UserError, match="buffer=0 leaves DER nothing to replay"):
+        Learner(DER(), nn.Flatten(), **SMALL | {"buffer": 0})
+    with pytest.raises(UserError, match="buffer=0 leaves the adaptor's outer step nothing"):
+        Learner(ER(), nn.Flatten(), adaptor=BiasAdaptor(4), **SMALL | {"buffer": 0})
 
 
 @pytest.mark.parametrize(
