@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cba_lightning.datasets.origin import copied_from
 from cba_lightning.device.transfer import to_device
 
 
@@ -46,7 +47,8 @@ class ImageSet:
     def load(self) -> tuple[Tensor, Tensor]:
         """The images and labels, on the device."""
         images = self.pixels[to_device(self.rows, self.pixels.device)]
-        return to_device(images, self.device), to_device(self.labels, self.device)
+        images = copied_from(self.pixels, to_device(images, self.device), self.rows)
+        return images, to_device(self.labels, self.device)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Load the images and labels in order, `size` at a time."""
