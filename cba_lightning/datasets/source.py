@@ -29,11 +29,15 @@ _of_reading = partial(setting, changes="nothing")
 class Columns:
     """In a table without a header, they are numbered from 1."""
 
-    file: str | None = _of_reading(None, "the column of the images, if its name is unusual")
-    label: str | None = _of_reading(None, "the same for the labels; a+b joins two columns")
-    split: str | None = _of_reading(None, "the same for train, test or val; or none")
-    domain: str | None = _of_reading(None, "the same for the domains; or none")
-    group: str | None = _of_reading(None, "the same for what a hold-out keeps whole; or none")
+    file: str | None = _of_reading(None, "the table's column of images, if it is not found")
+    label: str | None = _of_reading(None, "the column of labels; a+b joins two columns")
+    split: str | None = _of_reading(
+        None, "the column that says train, test or val; `none` ignores it"
+    )
+    domain: str | None = _of_reading(None, "the column of domains; `none` ignores it")
+    group: str | None = _of_reading(
+        None, "the column of groups, such as patients, that are held out whole; `none` ignores it"
+    )
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,16 @@ class Data:
 
     name: str = setting("???", "the reader", choices=READERS)
     root: str | None = setting(
-        None, "folder with the archive or the images; else data.cache", changes="nothing"
+        None, "folder with the archive or the images; by default data.cache", changes="nothing"
     )
     cache: str | None = setting(
-        None, "for downloads and decoded images; else the user's cache", changes="nothing"
+        None,
+        "folder for downloads and decoded images; by default the user's cache",
+        changes="nothing",
     )
     validation: float = setting(
         0.0,
-        "share of the training data scored in place of the test set",
+        "share of the training images to hold out, and evaluate in place of the test set",
         changes="stream",
         least=0,
         below=1,
@@ -59,12 +65,18 @@ class Data:
         None, "the mirror's checksum, if it is not the published one", changes="nothing"
     )
     published_split: str | None = setting(
-        None, "which of a benchmark's customary splits or class lists", changes="stream", added=True
+        None,
+        "the split or class list to use, if a benchmark has several",
+        changes="stream",
+        added=True,
     )
     partial: bool = setting(
-        False, "accept a benchmark's copy with other images", changes="stream", added=True
+        False,
+        "accept a copy of a benchmark that lacks images or has others",
+        changes="stream",
+        added=True,
     )
-    size: int | None = setting(None, "the images' side in pixels", least=4, most=2048)
+    size: int | None = setting(None, "the images' height and width, in pixels", least=4, most=2048)
     test_share: float = setting(
         0.2,
         "share of each class to test on, if there is no test split",
@@ -78,22 +90,32 @@ class Data:
     )
     unlabelled: str = _of_reading(
         "refuse",
-        "what to do with images without a label; class takes NA in a table for a name",
+        "what to do with images without a label; `class` reads a table's NA as a class name",
         choices=("refuse", "skip", "class"),
     )
     spellings: str = _of_reading(
         "ask", "whether cat and Cat are one class or two", choices=("ask", "merge", "keep")
     )
     level: int | None = _of_reading(None, "which level of folders is the class", least=1)
-    include: str | None = _of_reading(None, "a glob: only these files, such as */images/*")
+    include: str | None = _of_reading(
+        None, "read only the files that match a pattern, such as */images/*"
+    )
     labels: Any = _of_reading(None, "a table of files and their labels, or a [list,of,tables]")
-    test_labels: str | None = _of_reading(None, "the table or .npz of the test split; or none")
+    test_labels: str | None = _of_reading(
+        None, "the table or .npz of the test split; `none` if there is none"
+    )
     columns: Columns = field(default_factory=Columns)
-    bits: int | None = _of_reading(None, "how many bits 16-bit images use", least=8, most=16)
+    bits: int | None = _of_reading(
+        None, "how many of their bits 16-bit images use, such as 12", least=8, most=16
+    )
     subset: str | None = _of_reading(None, "data=huggingface: the dataset's configuration")
     splits: list[str] = _of_reading([], "the splits to train and to test on, by their own names")
-    _target_: str | None = setting(None, "data=custom: its class", changes="stream", added=True)
-    arguments: dict[str, Any] = _of_reading({}, "those of its class; +data.<name>= adds one")
+    _target_: str | None = setting(
+        None, "import path of the dataset's class, for data=custom", changes="stream", added=True
+    )
+    arguments: dict[str, Any] = _of_reading(
+        {}, "arguments of the dataset's class; add one with +data.<name>="
+    )
 
     @property
     def is_own(self) -> bool:
