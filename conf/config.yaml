@@ -11,8 +11,12 @@ defaults:
   - augment: crop_flip
   - logger: null
   - data: cifar10
+  - method/of: null # A method's defaults that a protocol may replace.
+  # Hydra lets a file override only the groups above its own, and `stream` is below `protocol`.
+  # So a protocol chooses its stream with `override /default_stream: ...`. That group has no files.
+  - optional default_stream: classes
   - protocol: cba
-  - stream: classes
+  - stream: ${default_stream}
   - method: er_cba
   - experiment: null
   - override hydra/job_logging: none
