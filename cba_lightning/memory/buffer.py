@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.datasets.images import ImageSet
+from cba_lightning.datasets.origin import copied_from, overwriting
 from cba_lightning.device.transfer import to_device
 from cba_lightning.memory.policies import REJECT, Offer, Policy, Reservoir
 
@@ -69,7 +70,8 @@ class Buffer(nn.Module):
     def read(self, slots: np.ndarray | Tensor) -> dict[str, Tensor]:
         """Every field of the items in these slots, by the field's name."""
         index = to_device(slots, self.labels.device)
-        return {name: field[index] for name, field in self.named_buffers(recurse=False)}
+        items = {name: field[index] for name, field in self.named_buffers(recurse=False)}
+        return items | {"images": copied_from(self.images, items["images"], slots)}
 
     def contents(self) -> ImageSet:
         """The stored images. This waits for the device, so avoid calling it in every step."""
@@ -156,8 +158,9 @@ class Buffer(nn.Module):
             for slot in set(slots.tolist()).difference(self._overwritten):
                 self._overwritten[slot] = self.images[slot].clone()
         index = to_device(slots, self.labels.device)
-        for name, value in values.items():
-            fields[name][index] = value.detach()
+        with overwriting(self.images, slots, values["images"]):
+            for name, value in values.items():
+                fields[name][index] = value.detach()
         if len(self) < self.size:
             occupied = np.zeros(self.size + 1, dtype=bool)
             occupied[self.filled] = occupied[slots] = True
