@@ -10,21 +10,21 @@ from cba_lightning.common.errors import UserError, check_line_ending, suggest
 from cba_lightning.evaluation.metrics import METRICS
 
 
-def parser() -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(prog="cba-lightning select", description=__doc__)
-    add = result.add_argument
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cba-lightning select", description=__doc__)
+    add = parser.add_argument
     add("runs", type=Path, nargs="+", help="folders of runs that were trained with data.validation")
     add("--output", type=Path, required=True, help="the file to write: mine/experiment/final.yaml")
     add("--metric", default="acc", help="the metric whose mean over the seeds decides (acc)")
     add("--seeds", type=int, default=5, help="the number of seeds that the experiment runs (5)")
     add("--force", action="store_true", help="replace the file if it holds something else")
-    return result
+    return parser
 
 
 def main(argv: list[str] | None = None) -> None:
     with refusals_exit():
         check_line_ending(sys.argv[1:] if argv is None else argv)
-        arguments = parser().parse_args(argv)
+        arguments = argument_parser().parse_args(argv)
         _check(arguments)
         # These import pandas and Hydra, which --help and tab completion should not wait for.
         from cba_lightning.report.collect import collect

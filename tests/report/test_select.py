@@ -228,7 +228,9 @@ def test_the_tutorial_leads_from_an_idea_to_its_latex_table():
 
 
 def test_the_parser_imports_nothing_heavy():
-    code = "import sys, cba_lightning.select.__main__ as m; m.parser(); print(*sys.modules)"
+    code = (
+        "import sys, cba_lightning.select.__main__ as m; m.argument_parser(); print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"hydra", "numpy", "omegaconf", "pandas", "torch"} & set(loaded)
 
