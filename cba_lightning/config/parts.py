@@ -81,7 +81,7 @@ class Backbone(Part):
 @dataclass(frozen=True)
 class ResNet(Backbone):
     _target_: str = "cba_lightning.models.resnet.ResNet"
-    depth: int = setting(18, "layers", choices=(18, 34, 50))
+    depth: int = setting(18, "number of layers", choices=(18, 34, 50))
     width: int = setting(64, "channels of the first stage", least=1)
 
 
@@ -143,22 +143,30 @@ class Muon(Optimizer):
     lr: float = setting(0.02, "learning rate", above=0)
     momentum: float = setting(0.9, "Nesterov momentum of the filters", least=0, below=1)
     ns_steps: int = setting(5, "Newton-Schulz steps", least=1, below=100)
-    adamw_lr: float = setting(0.001, "AdamW's rate, for all but the convolution filters", above=0)
+    adamw_lr: float = setting(
+        0.001, "AdamW's learning rate, for all weights but the convolution filters", above=0
+    )
     weight_decay: float = setting(0.0, "decoupled weight decay", least=0)
 
 
 @dataclass(frozen=True)
 class Scheduler(Part):
     name: str = setting("none", "its label", added=True)
-    _target_: str | None = setting(None, "a class that takes the optimiser first", added=True)
+    _target_: str | None = setting(
+        None, "import path of a learning-rate scheduler's class", added=True
+    )
 
 
 @dataclass(frozen=True)
 class Cosine(Scheduler):
     name: str = "cosine"
     _target_: str | None = "cba_lightning.schedules.Cosine"
-    warmup: float = setting(0.05, "share of the stream in which the rate rises", least=0, below=1)
-    floor: float = setting(0.0, "the final rate, as a share of the highest", least=0, most=1)
+    warmup: float = setting(
+        0.05, "share of the stream in which the learning rate rises", least=0, below=1
+    )
+    floor: float = setting(
+        0.0, "the final learning rate, as a share of the highest", least=0, most=1
+    )
 
 
 @dataclass(frozen=True)
@@ -168,16 +176,22 @@ class Stream(Part):
         "cba_lightning.stream.kinds.Classes", "a subclass of StreamKind", added=True
     )
     tasks: Any = _of_stream(None, "number of tasks, or their sizes, such as [50,25,25]")
-    blur: float = _of_stream(0.0, "percent of images dealt to other tasks", least=0, most=100)
+    blur: float = _of_stream(
+        0.0, "percent of each task's images that are moved to other tasks", least=0, most=100
+    )
     class_order: Any = _of_stream(
-        "label", "label, seed, a number that seeds it, or a list of names or labels"
+        "label",
+        "`label` keeps the labels' order; `seed` or a number shuffles it; or list all classes",
     )
     imbalance: float = _of_stream(
-        1.0, "the rarest class, as a share of the commonest", added=True, above=0, most=1
+        1.0, "size of the rarest class, as a share of the commonest", added=True, above=0, most=1
     )
     batch_size: int = _of_stream(32, "new images per step", least=1)
     drop_last: bool | None = _of_stream(
-        None, "drop a short last batch; else only for published data", added=True, earlier=True
+        None,
+        "drop each task's short last batch; by default only for published datasets",
+        added=True,
+        earlier=True,
     )
     epochs: int = _of_stream(1, "passes over each task", least=1)
     updates: int | float = _of_stream(
@@ -190,14 +204,16 @@ class Stream(Part):
 @dataclass(frozen=True)
 class SiBlurry(Stream):
     _target_: str = "cba_lightning.stream.si_blurry.SiBlurry"
-    disjoint: float = setting(MISSING, "percent of classes that keep to a task", least=0, most=100)
+    disjoint: float = setting(
+        MISSING, "percent of classes that appear in only one task", least=0, most=100
+    )
     fixed_sizes: bool = setting(MISSING, "equal tasks in place of random ones")
 
 
 @dataclass(frozen=True)
 class Domains(Stream):
     _target_: str = "cba_lightning.stream.kinds.Domains"
-    domain_order: Any = setting(MISSING, "as class_order, for the domains")
+    domain_order: Any = setting(MISSING, "the order of the domains, given like stream.class_order")
 
 
 @dataclass(frozen=True)
@@ -212,7 +228,9 @@ class Memory(Part):
 class Augment(Part):
     name: str = setting("crop_flip", "its label", added=True)
     _target_: str | None = setting(
-        "cba_lightning.stream.augment.CropAndFlip", "makes a function of (images, rng)", added=True
+        "cba_lightning.stream.augment.CropAndFlip",
+        "import path of an augmentation's class",
+        added=True,
     )
 
 
@@ -243,15 +261,15 @@ class CBA(Part):
     _target_: str = setting(
         "cba_lightning.adaptor.BiasAdaptor", "a subclass of Adaptor", added=True
     )
-    period: int = setting(5, "stream batches between outer steps", least=1)
+    period: int = setting(5, "stream batches between the adaptor's updates (outer steps)", least=1)
     boundaries: bool = setting(
-        True, "false takes outer steps from the start, whatever the task", added=True
+        True, "false lets CBA ignore the tasks, and train from the stream's start", added=True
     )
-    batch_size: int = setting(32, "images in an outer draw", least=1)
+    batch_size: int = setting(32, "buffer images drawn for each outer step", least=1)
 
 
 @dataclass(frozen=True)
 class BiasAdaptor(CBA):
-    lr: float = setting(0.001, "the adaptor's Adam rate", least=0)
+    lr: float = setting(0.001, "learning rate of the adaptor's Adam", least=0)
     width: int = setting(256, "the adaptor's hidden units", least=1, optional=True)
-    virtual_lr: float = setting(0.03, "rate of the virtual SGD step on the head", above=0)
+    virtual_lr: float = setting(0.03, "learning rate of the virtual SGD step on the head", above=0)

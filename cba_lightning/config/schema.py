@@ -19,7 +19,7 @@ _incidental = partial(setting, changes="nothing")
 class Replay:
     batch_size: int = setting(32, "images in a draw from the buffer", needs="buffer", least=1)
     joined: bool = setting(
-        False, "ER's stream and draw share a pass and a mean", needs="buffer", added=True
+        False, "ER passes the stream batch and its draw as one batch", needs="buffer", added=True
     )
 
 
@@ -27,23 +27,32 @@ class Replay:
 class Eval:
     every: int = _of_scoring(50, "steps between anytime evaluations; 0 for none", least=0)
     samples: int = _of_scoring(
-        1000, "test images that they score; 0 for all", needs="eval.every", least=0
+        1000, "test images in each anytime evaluation; 0 for all", needs="eval.every", least=0
     )
     every_images: int = _of_scoring(
-        0, "stream images between the tests of A_AUC; 0 for none", added=True, least=0
+        0, "stream images between the evaluations for A_AUC; 0 for none", added=True, least=0
     )
-    forward_transfer: bool = _of_scoring(False, "score each task before it is learned", added=True)
-    readouts: list[str] = _of_scoring([], "readouts to score too, such as [average+discriminant]")
+    forward_transfer: bool = _of_scoring(
+        False, "also evaluate each task before it is learned", added=True
+    )
+    readouts: list[str] = _of_scoring(
+        [], "further readouts to evaluate, such as [average+discriminant]"
+    )
     readouts_each_task: bool = _of_scoring(
-        True, "false scores them after the last task alone", added=True
+        True, "evaluate readouts after each task, and not only after the last", added=True
     )
     predict: str | None = _of_scoring(None, "a readout to use as the run's prediction")
-    average_rate: float = _of_scoring(0.01, "rate of the weight average", above=0, most=1)
+    average_rate: float = _of_scoring(
+        0.01, "how fast the readout `average` follows the weights", above=0, most=1
+    )
     shrinkage: float = _of_scoring(
-        0.1, "the discriminant's ridge, in variances", added=True, above=0
+        0.1,
+        "what `discriminant` adds to its covariance's diagonal, as a share of the mean variance",
+        added=True,
+        above=0,
     )
     shrink_per_feature: bool = _of_scoring(
-        False, "each feature's own variance, not their mean", added=True
+        False, "scale eval.shrinkage by each feature's own variance", added=True
     )
     batch_size: int = _incidental(100, "images per evaluation pass", least=1)
 
@@ -52,10 +61,12 @@ class Eval:
 class WandB:
     mode: str = _incidental(
         "auto",
-        "auto is WANDB_MODE, or else online with a key",
+        "auto follows WANDB_MODE, and otherwise is online if you have an API key",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str | None = _incidental(None, "else WANDB_PROJECT, or cba-lightning")
+    project: str | None = _incidental(
+        None, "the W&B project; by default WANDB_PROJECT, or cba-lightning"
+    )
     entity: str | None = _incidental(None, "the W&B user or team")
 
     @property
@@ -94,7 +105,7 @@ class Settings:
         choices=("none", "seen", "batch"),
     )
     data: Data = field(default_factory=Data)
-    buffer: int = setting(500, "replay slots: 5000 or 5k")
+    buffer: int = setting(500, "images that the replay buffer holds, such as 5000 or 5k")
     memory: parts.Memory = _part(parts.Memory, needs="buffer")
     seed: int = setting(0, "seeds the weights, the stream and the draws", least=0)
     stream: parts.Stream = _part(parts.Stream, changes="stream")
@@ -102,7 +113,7 @@ class Settings:
     augment: parts.Augment = _part(parts.CropAndFlip)
     normalize: str = setting(
         "dataset",
-        "whose mean and deviation: the dataset's, none, or those of a protocol's code",
+        "the mean and std that normalise images: the dataset's, none, or those of a paper's code",
         added=True,
         choices=("dataset", "none", "shared_cifar", "si_blurry"),
     )
@@ -115,7 +126,9 @@ class Settings:
         "auto", "auto is bf16 where it is native, else fp32", choices=("auto", "fp32", "bf16")
     )
     device: str = _incidental("auto", "auto, cpu, cuda or cuda:N")
-    deterministic: bool = _incidental(True, "a seed fixes a GPU's run; false lets cuDNN search")
+    deterministic: bool = _incidental(
+        True, "make a GPU's run repeatable; false allows faster kernels"
+    )
     graphs: bool | str = _incidental(
         False, "replay a GPU's steps as CUDA graphs", choices=(False, True, "auto")
     )
@@ -128,20 +141,22 @@ class Settings:
     logger: dict[str, parts.Part] = _named_parts(changes="nothing")
     wandb: WandB = field(default_factory=WandB)
     log_every: int = _incidental(10, "steps averaged into a point of the curves", least=1)
-    checkpoint_seconds: float = _incidental(300.0, "time between checkpoints", least=0)
-    out: str = _incidental("runs", "parent of the run folders")
+    checkpoint_seconds: float = _incidental(300.0, "seconds between checkpoints", least=0)
+    out: str = _incidental("runs", "the folder in which each run makes a folder of its own")
     like: str | None = _incidental(None, "a finished run, whose settings this one starts from")
     continue_from: str | None = _incidental(
-        None, "a finished run, to train on what its data gained"
+        None, "a finished run to go on from, with the images that were added to its data"
     )
     keep_state: bool | str = _incidental(
         "auto",
-        "keep what continuing needs; auto is for your own data",
+        "save what continue_from needs; auto does so for your own data",
         choices=(False, True, "auto"),
     )
     rerun: bool = _incidental(False, "repeat the run even if it is finished")
-    tuned: list[Any] = _incidental([], "what `select` chose among, for the report to say")
-    grids: list[Any] = _incidental([], "an experiment's sweep: settings, each with its values")
+    tuned: list[Any] = _incidental(
+        [], "the values that were tried in tuning; `select` writes this for the report"
+    )
+    grids: list[Any] = _incidental([], "in an experiment's file, the settings and values to sweep")
 
     def stored(self) -> dict[str, Any]:
         """The settings as plain values, in the form that result files and `--cfg job` show."""

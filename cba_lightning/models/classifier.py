@@ -56,8 +56,13 @@ class Predictor(nn.Module):
 
     def folded(self) -> Self:
         """A snapshot that predicts faster, and cannot be trained or saved."""
-        # A backbone whose features are cached is shared, as folding it would change its weights.
-        cached = {id(one.backbone): one.backbone for one in self.classifiers() if one.is_cached}
+        # What the feature cache depends on is shared and not folded, so the cache still serves.
+        cached = {
+            id(part): part
+            for classifier in self.classifiers()
+            if classifier.is_cached
+            for part in (classifier.backbone, classifier.mean, classifier.std)
+        }
         snapshot = copy.deepcopy(self, dict(cached)).requires_grad_(False).eval()
         for classifier in snapshot.classifiers():
             if id(classifier.backbone) in cached:
