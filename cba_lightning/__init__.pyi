@@ -7,6 +7,7 @@ from .learning.learner import Learner as Learner
 from .memory.policies import Offer as Offer
 from .memory.policies import Policy as Policy
 from .methods.base import Method as Method
+from .methods.prompting import PromptMethod as PromptMethod
 from .methods.step import Batch as Batch
 from .methods.step import Output as Output
 from .methods.step import Step as Step
@@ -15,6 +16,7 @@ from .methods.teacher import Teacher as Teacher
 from .methods.traits import Traits as Traits
 from .models.batchnorm import frozen_statistics as frozen_statistics
 from .models.feature_heads import nearest_mean_classifier as nearest_mean_classifier
+from .models.promptable import PromptableViT as PromptableViT
 from .online.estimator import OnlineClassifier as OnlineClassifier
 from .report.frame import load_results as load_results
 from .runs.result import Result as Result

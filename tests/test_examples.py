@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,8 @@ import torch
 from torch.nn import functional as F
 
 import cba_lightning
-from cba_lightning import UserError, compose
-from tests.support import EXAMPLES, ROOT, assembled, command, fit, train
+from cba_lightning import UserError, compose, load_classifier
+from tests.support import EXAMPLES, ROOT, TINY_VIT, assembled, command, confusion_of, fit, train
 
 
 def test_hardest_replays_the_candidates_with_the_highest_loss(tiny):
@@ -49,6 +50,34 @@ def test_two_totals_shifts_old_and_new_classes_as_wholes_and_learns(tiny):
     assert offset.tolist() == [old, old, new, new, 0, 0]
     torch.testing.assert_close(offset, same_totals)
     assert not torch.allclose(offset, other_totals)
+
+
+@pytest.fixture
+def on_a_vit(tiny):
+    return (*TINY_VIT, *(one for one in tiny if not one.startswith("backbone")), "eval.every=0")
+
+
+def test_lora_trains_its_updates_alone_and_its_predictor_loads(on_a_vit, colours):
+    settings = (*on_a_vit, "method=lora", "method.rank=2", "mask=batch", "cba.enabled=true")
+    result = train(*settings, config_dir=EXAMPLES)
+    head, updates, adaptor = 17 * 6, 6 * 2 * (16 + 48), 7 * 256 + 257 * 6
+    assert result.cost["parameters"] == head + updates + adaptor
+    with pytest.raises(UserError, match=r"would run lora\.LoRA"):
+        load_classifier(result.folder)
+    saved = load_classifier(result.folder, trust="lora.LoRA")
+    assert confusion_of(saved, colours) == result.diagnostics["confusion_matrix"]
+    assert all(w.any() for name, w in saved.named_parameters() if name.endswith("up.weight"))
+
+
+def test_the_prompt_method_of_the_manual_runs_and_its_predictor_loads(on_a_vit, colours, tmp_path):
+    lora, prompts = re.findall(r"```python\n(.*?)```", (ROOT / "docs/prompts.md").read_text(), re.S)
+    assert lora in (EXAMPLES / "lora.py").read_text()
+    (tmp_path / "deep_prompts.py").write_text(prompts)
+    own = ("method=er", "method._target_=deep_prompts.VPT", "backbone.frozen=true")
+    result = train(*on_a_vit, *own, "buffer=0", "mask=seen", config_dir=tmp_path)
+    assert result.cost["parameters"] == 17 * 6 + 6 * 10 * 16
+    saved = load_classifier(result.folder, trust="deep_prompts.VPT")
+    assert confusion_of(saved, colours) == result.diagnostics["confusion_matrix"]
 
 
 @pytest.mark.slow

@@ -113,6 +113,8 @@ def _check_without_buffer(settings: Settings) -> None:
         "If the protocol has no buffer, add one such as buffer=500. Write 5000 or 5k with no comma."
     )
     if traits_of(settings.method).needs_replay:
+        if not settings.method.module.startswith("cba_lightning."):
+            way_out += " If your method can do without, give its Traits `needs_replay=False`."
         raise UserError(f"buffer=0 leaves {settings.method.name} nothing to replay. {way_out}")
     if settings.cba.enabled:
         raise UserError(f"buffer=0 leaves CBA's outer step nothing to draw. {way_out}")

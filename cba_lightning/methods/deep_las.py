@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class DeepLAS(ERLAS):
-    traits = Traits(capture="once")
+    traits = Traits(capture="once", needs_replay=False)
 
     stage_weight: float = setting(0.5, "of each further head's loss", least=0)
     smoothing: float = setting(0.2, "share of a label spread over its batch's", least=0, below=1)

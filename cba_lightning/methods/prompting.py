@@ -31,7 +31,8 @@ class PromptMethod(Method):
     seen: Tensor
 
     @abstractmethod
-    def build_backbone(self, backbone: nn.Module) -> nn.Module: ...
+    def build_backbone(self, backbone: nn.Module) -> nn.Module:
+        """Return a module that holds the prompts and `PromptableViT(backbone)`."""
 
     def setup(self) -> None:
         self.register_buffer("seen", torch.zeros(self.context.classes, dtype=torch.bool))

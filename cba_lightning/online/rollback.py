@@ -17,8 +17,8 @@ def undone_on_error(learning: LearnerWithOptimizer) -> Iterator[None]:
     # The largest tensors are not copied. Frozen weights never change, and the buffer itself keeps
     # the few images that get overwritten.
     large = [learner.buffer.images]
-    if isinstance(learner.model.backbone, Frozen):
-        large += [one for one in learner.model.backbone.parameters() if not one.requires_grad]
+    for frozen in (part for part in learner.model.modules() if isinstance(part, Frozen)):
+        large += [one for one in frozen.parameters() if not one.requires_grad]
     addresses = {tensor.data_ptr() for tensor in large}
     state = learner.state_dict()
     shared = {

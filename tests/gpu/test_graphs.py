@@ -46,6 +46,8 @@ def made(monkeypatch):
         "er backbone=resnet18 stream.tasks=1 stream.batch_size=6",
         "der_cba stream.updates=2 optimizer.momentum=0.9 augment=strong",
         "er_cba backbone.frozen=true",
+        "er_cba mask=seen",
+        "er_cba mask=batch",
         "er_cba method._target_=tests.methods.hooked.Everything stream.updates=1.5",
     ),
 )

@@ -10,7 +10,7 @@ from lightning import Callback
 from cba_lightning.methods.er import ER
 from tests.gpu.stand_in.card import Card
 from tests.gpu.support import each_method
-from tests.support import train
+from tests.support import VIT_METHODS, train, with_method
 
 # From the documentation of torch.use_deterministic_algorithms: those that a backbone may have.
 NONDETERMINISTIC = {
@@ -69,6 +69,18 @@ def test_a_step_has_the_losses_of_the_cpu_and_never_waits(tiny, on_gpu, settings
     assert waits.total() == (6 if name == "onpro" else 0)
     assert ("convolution_backward" in stand_in.operators) == (name != "slda")
     assert not stand_in.operators & NONDETERMINISTIC
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VIT_METHODS)
+def test_a_masked_prompt_method_has_the_losses_of_the_cpu_and_never_waits(tiny, name, request):
+    settings = with_method(name, *tiny, "mask=batch")
+    on_cpu, is_real = train(*settings, *QUIET), torch.cuda.is_available()
+    card = Card() if is_real else request.getfixturevalue("stand_in")
+    result, waits = waits_of(card, *settings, "device=cuda")
+    assert first_losses(result) == pytest.approx(first_losses(on_cpu), rel=1e-3)
+    assert not waits
+    assert is_real or not card.operators & NONDETERMINISTIC
 
 
 def planting(monkeypatch, fault):

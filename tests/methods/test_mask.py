@@ -142,6 +142,17 @@ def test_what_does_not_suit_the_method_is_refused_with_the_settings(settings, me
         compose(*settings.split())
 
 
+@pytest.mark.parametrize(
+    ("protocol", "method", "mask"),
+    [("singleprompt", "slda", "none"), ("flygcl", "mvp", "seen"), ("flygcl", "l2p", "batch")],
+)
+def test_a_protocols_mask_follows_the_method(protocol, method, mask):
+    config = compose(f"protocol={protocol}", f"method={method}")
+    assert config.mask == mask
+    if method == "l2p":
+        assert (config.method.prompts, config.method.key_weight) == (30, 0.5)
+
+
 def test_er_without_a_buffer_is_sgd_and_a_mask_changes_both(tiny):
     settings = (*tiny, "eval.every=0", "buffer=0", "memory=balanced")
     er, sgd = (train(*settings, f"method={name}", "mask=batch") for name in ("er", "sgd"))
