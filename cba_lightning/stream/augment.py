@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cba_lightning.datasets.origin import copied_from
 from cba_lightning.device.transfer import to_device
 
 # It maps uint8 images (B, 3, H, W) to new ones, of the same size or of the backbone's input size.
@@ -22,7 +23,7 @@ class Unaugmented:
     """Returns a copy, so that a method may change a batch in place without harming the buffer."""
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        return images.clone()
+        return copied_from(images, images.clone())
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from cba_lightning.common.errors import UserError
 from cba_lightning.common.seeds import generator
 from cba_lightning.datasets.images import ImageSet
+from cba_lightning.datasets.origin import concatenated, copied_from
 from cba_lightning.device.transfer import to_device
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.stream.tasks import Task
@@ -72,10 +73,11 @@ class StreamBatch:
         """The images, on the device, and their labels, on the host."""
         rows, slots = self.sent
         images, labels = to_device(self.images.pixels[rows], self.images.device), self.images.labels
+        images = copied_from(self.images.pixels, images, self.images.rows)
         if not len(self.slots):
             return images, labels
-        stored = buffer.read(slots)["images"]
-        return torch.cat([images, stored]), np.r_[labels, buffer.held_labels()[self.slots]]
+        stored = copied_from(buffer.images, buffer.read(slots)["images"], self.slots)
+        return concatenated([images, stored]), np.r_[labels, buffer.held_labels()[self.slots]]
 
 
 class Stream:
