@@ -5,13 +5,15 @@ from torch import nn
 from torchvision.transforms.functional import resized_crop
 
 from cba_lightning import compose
+from cba_lightning.config.build import build_learner
 from cba_lightning.config.resolve import resolve
 from cba_lightning.config.store import options
 from cba_lightning.config.targets import build
+from cba_lightning.models.convnet import ConvNet
 from cba_lightning.runs.identity import defining_settings
 from cba_lightning.stream.crop_grey import CropAndGrey
 from cba_lightning.stream.resized_crop import choose_boxes
-from tests.support import METHODS, assembled, train
+from tests.support import CPU, METHOD_CLASSES, METHODS, assembled, train, with_method
 
 KEYS = (
     *("optimizer.name", "optimizer.lr", "optimizer.betas", "optimizer.weight_decay"),
@@ -19,7 +21,10 @@ KEYS = (
     *("stream.batch_size", "replay.batch_size", "replay.joined"),
 )
 LATER = (100, 10, 64, True)
+VIT = ("adam", 5e-3, None, 0, "autoaugment", True, "si_blurry", "label", 5)
 PAPERS = {
+    "singleprompt": (*VIT, 32, 32, True),
+    "flygcl": (*VIT, 64, 32, True),
     "cba": ("sgd", 0.03, None, 0, "crop_flip", True, "dataset", "label", 10, 32, 32, False),
     "mai": ("sgd", 0.1, None, 0, "none", None, "none", "label", 10, 10, 10, False),
     "mkd": ("adam", 5e-4, None, 0, "strong", True, "none", "seed", *LATER),
@@ -28,6 +33,7 @@ PAPERS = {
     "ocm": ("adam", 1e-3, [0.9, 0.99], 1e-4, "crop_grey", True, "shared_cifar", "label", *LATER),
     "onpro": ("adam", 5e-4, [0.9, 0.99], 1e-4, "crop_grey", True, "shared_cifar", "label", *LATER),
 }
+SHORTER = {"bic": ["method.correction_epochs=1"], "lucir": ["method.tuning_epochs=1"]}
 
 
 def settings(overrides):
@@ -36,7 +42,7 @@ def settings(overrides):
 
 @pytest.mark.parametrize("name", options("protocol"))
 def test_a_protocol_has_its_papers_settings(name):
-    found = settings(f"protocol={name} method=er data=tinyimagenet")
+    found = settings(f"protocol={name} method=er data=tinyimagenet buffer=500")
     assert tuple(map(found.get, KEYS)) == PAPERS[name]
 
 
@@ -103,7 +109,82 @@ def test_any_method_runs_under_the_other_protocols(tiny, name):
     """The other three differ from these in values alone."""
     data = [one for one in tiny if one.startswith(("data", "wandb", "device", "precision"))]
     small = ("backbone.width=2", "stream.tasks=2", "replay.batch_size=2", "buffer=12")
-    shorter = {"bic": ["method.correction_epochs=1"], "lucir": ["method.tuning_epochs=1"]}
     for protocol in ("mai", "ocm"):
-        chosen = (f"method={name}", f"protocol={protocol}", *shorter.get(name, []))
+        chosen = (f"method={name}", f"protocol={protocol}", *SHORTER.get(name, []))
         assert train(*data, *small, *chosen).config["protocol"] == protocol
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "protocol=singleprompt method=er data=cifar100",
+            {"stream.name": "si_blurry", "stream.disjoint": 50, "stream.blur": 10, "buffer": 0}
+            | {"stream.updates": 3, "eval.every_images": 1000, "mask": "batch", "data.size": 224}
+            | {"backbone.name": "vit_base_patch16_224.orig_in21k", "backbone.frozen": True}
+            | {"augment.policy": "cifar10", "augment.per_image": True, "augment.crop_share": 1},
+        ),
+        (
+            "protocol=singleprompt method=er data=imagenet_r",
+            {"augment.policy": "imagenet", "augment.crop_share": 0.875, "stream.tasks": 5},
+        ),
+        (
+            "protocol=flygcl method=mvp data=cub200",
+            {"mask": "seen", "data.published_split": "flygcl"}
+            | {"augment.policy": "none", "augment.per_image": False},
+        ),
+        (
+            "protocol=flygcl method=l2p",
+            {"mask": "batch", "method.prompts": 30, "method.key_weight": 0.5},
+        ),
+        (
+            "protocol=flygcl method=mvp mask=none stream=classes data.size=64 backbone=vit_tiny",
+            {"mask": "none", "stream.name": "classes", "stream.blur": 0, "data.size": 64},
+        ),
+        (
+            "protocol=singleprompt method=slda",
+            {"augment.name": "none", "mask": "none", "stream.updates": 1},
+        ),
+    ],
+)
+def test_the_protocols_on_a_vit_follow_the_dataset_the_method_and_the_user(overrides, expected):
+    found = settings(overrides)
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_protocol_of_ones_own_inherits_the_stream(tmp_path):
+    (tmp_path / "protocol").mkdir()
+    text = "# @package _global_\ndefaults: [singleprompt, _self_]\nprotocol: mine\n"
+    (tmp_path / "protocol/mine.yaml").write_text(text)
+    assert compose("protocol=mine", "method=er", config_dir=tmp_path).stream.name == "si_blurry"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "deviation"),
+    [
+        ("protocol=singleprompt data=tinyimagenet", 0.2302),
+        ("protocol=flygcl data=cub200", 0.2675),
+        ("protocol=singleprompt", 0.1),
+        ("protocol=singleprompt normalize=none", 1),
+        ("protocol=singleprompt normalize_by_weights=true", 0.5),
+        ("protocol=mai", 0.5),
+    ],
+)
+def test_whose_statistics_normalise_a_pretrained_backbones_images(
+    monkeypatch, overrides, deviation
+):
+    monkeypatch.setattr(ConvNet, "normalization", ([0.5] * 3, [0.5] * 3), raising=False)
+    chosen = resolve(compose(*overrides.split(), "method=er", "backbone=convnet", "data.size=8"))
+    statistics = ([0.4] * 3, [0.1] * 3)
+    built = build_learner(chosen, classes=2, side=8, statistics=statistics, device=CPU, bf16=False)
+    assert built.learner.model.std[0].item() == pytest.approx(255 * deviation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", METHOD_CLASSES)
+def test_any_method_takes_an_augmentation_that_enlarges(name):
+    """The digits are stored at 8 px. Some methods join plain images and augmented ones."""
+    data = ("data=digits", "data.size=12", "data.validation=0.95", "stream.tasks=2")
+    small = ("backbone.width=2", "replay.batch_size=2", "eval.every=0", "wandb.mode=disabled")
+    chosen = with_method(name, *data, *small, *SHORTER.get(name, []), "augment=autoaugment")
+    assert train(*chosen, "precision=fp32", "device=cpu").config["augment"]["policy"] == "imagenet"

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 from cba_lightning.stream.augment import join_images
 from cba_lightning.stream.autoaugment import ResizeAndAutoAugment
+from tests.gpu.stand_in import plugged_in
 from tests.stream.test_augment import key, noise
 
 
@@ -72,3 +73,14 @@ def test_it_draws_from_the_given_generator_alone_and_keeps_its_input():
 def test_plain_images_are_enlarged_to_join_augmented_ones():
     small, large = noise(2, 4), noise(3, 8)
     assert torch.equal(join_images(small, large), torch.cat([enlarged(small, 8), large]))
+
+
+def test_it_never_waits_for_a_gpu():
+    images, augment = noise(200, 8), ResizeAndAutoAugment(16, 2, True, "cifar10", crop_share=0.875)
+    expected = augment(images, np.random.default_rng(0))
+    with plugged_in() as card:
+        on_gpu = images.to("cuda")
+        before = card.waits.total()
+        views = augment(on_gpu, np.random.default_rng(0))
+        assert card.waits.total() == before
+        assert torch.equal(views.cpu(), expected)

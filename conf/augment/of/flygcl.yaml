@@ -1,0 +1,2 @@
+defaults: [/augment/autoaugment@_here_, _self_]
+per_image: false
