@@ -12,10 +12,11 @@ from PIL import Image
 
 from cba_lightning import load_result
 from cba_lightning.export.predictor_file import PredictorFile
+from cba_lightning.models.backbones import Frozen
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import pool
-from cba_lightning.rescore import main
-from cba_lightning.rescoring.restored_run import RestoredRun
+from cba_lightning.rescore.__main__ import main
+from cba_lightning.rescore.restored_run import RestoredRun
 from cba_lightning.runs.run_folder import RunFolder
 from tests.datasets import miniatures
 from tests.support import COLOURS, PLUGINS, ROOT, train, write_colour_classes
@@ -129,6 +130,20 @@ def test_a_run_that_predicts_with_a_readout_keeps_each_weight_once(predict):
 def test_each_kind_of_predictor_and_stream(settings):
     readouts = f"eval.readouts=[{READOUTS},{AVERAGED}]"
     assert_readouts_come_back(train(*DIGITS, readouts, *settings.split()))
+
+
+def test_a_frozen_backbones_features_come_from_the_runs_cache():
+    frozen = ("backbone.frozen=true", "augment=none", "data.cache=cache")
+    result = train(*DIGITS, *frozen, "eval.readouts=[kernel]")
+    passes = []
+
+    def count(module, inputs):
+        if isinstance(module, Frozen):
+            passes.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        assert_readouts_come_back(result, "--cache", "cache")
+    assert 0 < sum(passes) < 40  # Neither the buffer nor the test set was computed.
 
 
 @pytest.mark.slow

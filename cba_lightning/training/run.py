@@ -16,8 +16,8 @@ from cba_lightning.config.resolve import resolve
 from cba_lightning.config.schema import Settings
 from cba_lightning.datasets.catalog import open_dataset
 from cba_lightning.device import hardware
+from cba_lightning.export.readout_inputs import keep_readout_inputs
 from cba_lightning.export.saving import save_predictor
-from cba_lightning.rescoring.inputs import keep_readout_inputs
 from cba_lightning.runs.code import overlooking_own_changes
 from cba_lightning.runs.origin import keep_origin
 from cba_lightning.runs.result import Result, load_result

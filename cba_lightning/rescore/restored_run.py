@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from cba_lightning.common.errors import UserError, first_few
 from cba_lightning.common.source_files import source_files
@@ -20,19 +20,20 @@ from cba_lightning.config.schema import Settings
 from cba_lightning.config.targets import locate
 from cba_lightning.config.trust import Trust, check_trust, foreign
 from cba_lightning.datasets.catalog import open_dataset
-from cba_lightning.datasets.images import ImageSet
+from cba_lightning.datasets.images import Dataset, ImageSet
 from cba_lightning.datasets.source import Data
 from cba_lightning.device.hardware import device_name
 from cba_lightning.evaluation.accuracy import evaluate
 from cba_lightning.evaluation.evaluator import OWN_PREDICTION
 from cba_lightning.evaluation.readouts import Readouts
+from cba_lightning.export.readout_inputs import ReadoutInputs
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.feature_heads import discriminant_head
 from cba_lightning.models.readout import in_eval_mode
-from cba_lightning.rescoring.inputs import ReadoutInputs
 from cba_lightning.runs.digests import module_digest
 from cba_lightning.runs.result import Result
 from cba_lightning.stream.tasks import Task, tasks_of_sizes
+from cba_lightning.training.cache_filling import attach_feature_cache
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class RestoredRun:
         device: torch.device,
     ) -> None:
         self.result, self.inputs, self.device = result, inputs, device
-        self.settings = Settings.from_stored(result.config)
+        self.settings = replace(Settings.from_stored(result.config), data=data)
         if inputs.buffer is None:
             raise UserError(
                 "Its method stored images that are not in the dataset, and a run keeps no pixels. "
@@ -81,18 +82,24 @@ class RestoredRun:
         check_trust(folder, network | {"data": vars(data)}, trust)
         _check_code(folder, network, result.code)
 
-        pixels = _pixels_of(data, result.data_fingerprint)
-        self.buffer = _filled_buffer(pixels, inputs.buffer).to(device)
+        dataset = _unchanged_dataset(data, result.data_fingerprint)
         rows, labels, self.test_tasks = inputs.test.long().numpy()
-        self.test = ImageSet(pixels, rows, labels, device)
-        predictor, others = recipe.rebuild(file.tensors, file.state)
-        self.predictor, self.others = predictor.to(device), others.to(device)
+        self.test = ImageSet(dataset.train.pixels, rows, labels, device)
+        rows, labels = inputs.buffer.long().numpy()
+        stored = replace(self.test, rows=rows, labels=labels)
+
+        self.predictor, others = recipe.rebuild(file.tensors, file.state)
+        self.modules = nn.ModuleList([self.predictor, others]).to(device)
+        self.buffer = Buffer(len(stored), stored.pixels.shape[1:]).to(device)
+        self._use_feature_cache(dataset)  # The cache follows only what is stored after this.
+        images, labels = stored.load()
+        self.buffer.replace(images=images, labels=labels)
 
     def final_accuracies(self, names: Sequence[str]) -> dict[str, list[float]]:
         """The accuracy on each task of these readouts, and of the method's own prediction."""
         own, last_task = self.predictor, Task(self.inputs.last_task, range(0))
         tasks = tasks_of_sizes(self.result.classes_per_task)
-        with torch.no_grad(), in_eval_mode(self.others):
+        with torch.no_grad(), in_eval_mode(self.modules):
             predictors = {OWN_PREDICTION: own} | self._readouts(names).build(own, own, last_task)
             scores = evaluate(
                 predictors, self.test, tasks, self.test_tasks, self.settings.eval.batch_size
@@ -102,6 +109,16 @@ class RestoredRun:
         accuracies = {name: score.compute()["class_il"] for name, score in scores.items()}
         self._check_own_accuracies(accuracies[OWN_PREDICTION])
         return accuracies
+
+    def _use_feature_cache(self, dataset: Dataset) -> None:
+        """Read a frozen backbone's features from their cache, if the run did so."""
+        classifiers, limit = self.predictor.classifiers(), self.settings.feature_cache_gb
+        if not (classifiers and limit):
+            return
+        # A small limit in someone else's run must not empty this machine's cache.
+        settings = replace(self.settings, feature_cache_gb=max(limit, Settings.feature_cache_gb))
+        stored = self.buffer.images
+        attach_feature_cache(self.modules, classifiers[0], stored, settings, dataset, self.test)
 
     def _readouts(self, names: Sequence[str]) -> Readouts:
         scoring = self.settings.eval
@@ -131,7 +148,7 @@ class RestoredRun:
         rounds_alike = (
             environment["device"] == device_name(self.device)
             and environment["torch"] == torch.__version__
-            and not self.settings.backbone.frozen  # The run reused features from other batches.
+            and not self.settings.backbone.frozen  # Its features may have come from a cache.
         )
         difference = (
             f"restored predictor has ACC {fmean(found):.2f} on {device_name(self.device)}, where "
@@ -160,7 +177,7 @@ def _check_code(folder: Path, parts: dict[str, Any], code: dict[str, str]) -> No
         )
 
 
-def _pixels_of(data: Data, fingerprint: str) -> Tensor:
+def _unchanged_dataset(data: Data, fingerprint: str) -> Dataset:
     try:
         dataset = open_dataset(data, may_download=False)
     except UserError as error:
@@ -172,11 +189,4 @@ def _pixels_of(data: Data, fingerprint: str) -> Tensor:
             f"Its data has changed: {data.root or data.name} no longer has the same images and "
             "labels in the same order. Give --root a copy of the data as it was."
         )
-    return dataset.train.pixels
-
-
-def _filled_buffer(pixels: Tensor, stored: Tensor) -> Buffer:
-    rows, labels = stored.long()
-    buffer = Buffer(len(rows), pixels.shape[1:])
-    buffer.replace(images=pixels[rows], labels=labels)
-    return buffer
+    return dataset

@@ -115,8 +115,8 @@ def _evaluate_and_store(
         import torch
 
         from cba_lightning.device import hardware
-        from cba_lightning.rescoring.inputs import ReadoutInputs
-        from cba_lightning.rescoring.restored_run import RestoredRun
+        from cba_lightning.export.readout_inputs import ReadoutInputs
+        from cba_lightning.rescore.restored_run import RestoredRun
 
     inputs, data = ReadoutInputs.read(folder, result), _data_of(folder, arguments)
     device = hardware.choose_device(arguments.device)

@@ -1,0 +1,1 @@
+"""`cba-lightning rescore` adds readouts to finished runs."""

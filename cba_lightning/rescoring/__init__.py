@@ -1,1 +1,0 @@
-"""Adds readouts to a finished run: what the run keeps for that, and the evaluation itself."""
