@@ -18,13 +18,21 @@ from cba_lightning.common.errors import UserError
 from cba_lightning.evaluation.metrics import METRICS
 from cba_lightning.report.dataset_names import dataset_names, dataset_of, is_own_data
 from cba_lightning.report.repeats import Run, count_once
-from cba_lightning.report.versions import versions
+from cba_lightning.report.versions import TOLD_COLUMNS, versions
 from cba_lightning.runs.identity import defining_settings, method_label
 from cba_lightning.runs.result import FILE_NAME, Result, load_result
 from cba_lightning.runs.run_folder import STATUS_FILE, RunFolder
 
 # The frame has these columns beside the settings and the metrics.
-COSTS = ("forward", "backward", "flops", "parameters", "peak_memory_mb")
+COSTS = (
+    "forward",
+    "backward",
+    "flops",
+    "parameters",
+    "peak_memory_mb",
+    "buffer_bytes",
+    "model_bytes",
+)
 SECONDS = ("seconds_per_task", "seconds_train", "seconds_eval", "seconds_total")
 FACTS = (
     *("folder", "seed", "scored_on", "train_images", "test_images", "strictly_online"),
@@ -32,9 +40,9 @@ FACTS = (
 )
 DETAILS = (
     *("accuracy_matrix", "anytime", "task_ends", "at_task_ends", "confusion", "classes", "domains"),
-    *("repeats", "tuned", "code", "config"),
+    *("seen_curve", "rescored", "repeats", "tuned", "code", "config"),
 )
-_NO_SETTINGS = {*METRICS, *COSTS, *SECONDS, *FACTS, *DETAILS, "row", "column"}
+_NO_SETTINGS = {*METRICS, *COSTS, *SECONDS, *FACTS, *DETAILS, "row", "column", *TOLD_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -107,7 +115,7 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
 
 def _read(roots: Sequence[Path]) -> tuple[list[Run], list[Problem]]:
     runs, datasets, problems = [], [], []
-    for folder in _run_folders(roots):
+    for folder in run_folders(roots):
         try:
             if (folder / FILE_NAME).exists():
                 result = load_result(folder)
@@ -147,6 +155,8 @@ def _measures(result: Result) -> dict[str, float | None]:
     }
     if not _has_own_peak_memory(result):
         measures["peak_memory_mb"] = None
+    if result.config["buffer"] == 0 and measures["buffer_bytes"] is None:
+        measures["buffer_bytes"] = 0  # Results before 0.3.0 store no bytes, but this is certain.
     for name, scores in (result.readouts or {}).items():
         measures |= {f"readouts/{name}/{metric}": scores[metric] for metric in ("acc", "fm")}
     defined = [value for value in measures.values() if value is not None]
@@ -165,7 +175,7 @@ def _has_own_peak_memory(result: Result) -> bool:
 
 
 def _facts(folder: Path, result: Result) -> dict[str, Any]:
-    confusion = np.array(result.confusion_cells, dtype=np.int64)
+    confusion = _confusion_cells(result)
     tasks = len(result.classes_per_task)
     if len(result.accuracy_matrix[-1]) != tasks or confusion[:, :2].max() >= len(result.classes):
         raise ValueError("a matrix does not fit the run's classes")
@@ -185,16 +195,26 @@ def _facts(folder: Path, result: Result) -> dict[str, Any]:
         "requested_at": max(finished_at, request.at),
         "accuracy_matrix": result.accuracy_matrix,
         "anytime": np.array([[point["images"], point["acc"]] for point in result.anytime or []]),
+        "seen_curve": np.array(result.seen_curve or []),
         "task_ends": task_ends,
         "at_task_ends": _accuracy_at_task_ends(result, task_ends),
         "confusion": confusion.astype(np.min_scalar_type(confusion.max())),
         "classes": tuple(result.classes),
         "domains": tuple(result.domains or ()),
+        "rescored": sorted(result.rescored or ()),
         "repeats": [],
         "tuned": request.tuned or result.config.get("tuned", []),
         "code": dict(result.code),
         "config": result.config,
     }
+
+
+def _confusion_cells(result: Result) -> np.ndarray:
+    """`result.confusion_cells`, without a loop in Python over a whole matrix."""
+    if (stored := result.diagnostics["confusion_matrix"]) is None:
+        return np.array(result.confusion_cells, dtype=np.int64)
+    matrix = np.array(stored, dtype=np.int64)
+    return np.column_stack([*matrix.nonzero(), matrix[matrix != 0]])
 
 
 def _estimated_task_ends(result: Result) -> list[int]:
@@ -228,7 +248,7 @@ def _accuracy_at_task_ends(result: Result, task_ends: Sequence[int]) -> np.ndarr
     return np.array([[end, fmean(row)] for end, row in zip(task_ends, rows, strict=True)])
 
 
-def _run_folders(roots: Sequence[Path]) -> Iterator[Path]:
+def run_folders(roots: Sequence[Path]) -> Iterator[Path]:
     """Each run's folder once, however many links lead to it."""
     visited = set()
     for root in roots:

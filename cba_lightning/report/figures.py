@@ -3,54 +3,66 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from cba_lightning.report.drawing import Curve, heat_maps, panels, scatter
+from cba_lightning.report.drawing import Curve, Tile, heat_maps, panels, scatter
 from cba_lightning.report.grouping import Group, as_number, settings_of, varying
+from cba_lightning.report.measures import MEASURES
 from cba_lightning.report.names import Names
-from cba_lightning.report.tables import MEASURES, by_column
+from cba_lightning.report.palette import Look, looks
+from cba_lightning.report.tables import by_column
 
 # A confusion matrix is at most this many cells wide. With more classes, neighbours share a cell.
 _MOST_CELLS = 250
+# Drawing takes most of a report's time. This much work, in empty figures, takes a few seconds.
+_MOST_WORK = 32
+_WORK_OF_A_CURVE, _WORK_OF_A_HEAT_MAP = 0.05, 0.33
 _BANDS = "Bands are one standard deviation."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plot:
+    """A figure that has not been drawn yet.
+
+    Attributes:
+        work: About how long it takes to draw, where an empty figure takes 1.
+        priority: Figures with a lower number are the last to be left out of a large report.
+    """
+
     name: str
     caption: str
-    figure: Figure
+    draw: Callable[[], Figure]
+    work: float
+    priority: int
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A group, as the figures of its column show it."""
+
+    group: Group
+    label: str
+    look: Look
+
+    def curve(self, x: np.ndarray, seeds: np.ndarray) -> Curve:
+        """`seeds` has a row for each seed, with its value at each x."""
+        family = self.group.settings["method.name"]
+        return Curve(family, self.label, self.look, x, seeds.mean(axis=0), _deviation(seeds))
 
 
 def plots(groups: Sequence[Group], names: Names) -> Iterator[Plot]:
+    look_of = _looks(groups, groups, names)
     for number, (column, members) in enumerate(by_column(groups, names).items(), start=1):
-        labels = {group: group.row(names, _with_method(group.rows)) for group in members}
-        curves = [_anytime(group, label) for group, label in labels.items()]
-        yield Plot(
-            f"anytime-{number}",
-            f"Accuracy on the tasks so far: {column}. {' '.join(_about_anytime(labels, curves))}",
-            panels(curves, "Stream images seen", "Anytime accuracy (%)"),
-        )
-        yield Plot(
-            f"cost-{number}",
-            f"ACC against the cost of training: {column}. Bars are one standard deviation.",
-            _against_cost(labels),
-        )
-        yield Plot(
-            f"matrices-{number}",
-            f"Accuracy on each task after training each task, mean over seeds: {column}.",
-            _accuracy_matrices(labels),
-        )
-        yield Plot(
-            f"confusion-{number}",
-            f"Final confusion matrices, classes in stream order, all seeds: {column}. "
-            "Bright columns at the right show a bias towards the newest classes.",
-            _confusion_matrices(labels),
-        )
+        labels = {group: _label(group, names) for group in members}
+        entries = [_Entry(group, label, look_of[label]) for group, label in labels.items()]
+        for plot in [*_curves_of(entries, column), *_heat_maps_of(entries, column)]:
+            yield replace(plot, name=f"{plot.name}-{number}")
     for key in varying(settings_of(groups)):
         title = (
             "Buffer slots" if key == "buffer" and key not in names.own else names.of_setting(key)
@@ -59,37 +71,124 @@ def plots(groups: Sequence[Group], names: Names) -> Iterator[Plot]:
             yield Plot(
                 re.sub(r"[^\w.]", "_", key) + f"-{number}",
                 f"ACC against {names.of_setting(key)}: {column}. {_BANDS}",
-                panels(curves, title, "ACC (%)", swept=True),
+                partial(panels, curves, title, "ACC (%)", "a setting"),
+                1 + _WORK_OF_A_CURVE * len(curves),
+                priority=1,
             )
 
 
-def _with_method(keys: Sequence[str], without: str = "") -> list[str]:
-    return [key for key in dict.fromkeys(["method", *keys]) if key != without]
+def affordable(possible: Sequence[Plot]) -> list[Plot]:
+    """The most important plots that can be drawn in a few seconds. In a small report, all are."""
+    chosen, work = set(), 0.0
+    for plot in sorted(possible, key=lambda plot: plot.priority):
+        if work + plot.work <= _MOST_WORK:
+            chosen.add(plot)
+            work += plot.work
+    return [plot for plot in possible if plot in chosen]
+
+
+def _curves_of(entries: Sequence[_Entry], column: str) -> Iterator[Plot]:
+    work = 1 + _WORK_OF_A_CURVE * len(entries)
+    curves = [*map(_after_each_task, entries)]
+    caption = f"Mean accuracy on the tasks so far, after each task: {column}. {_BANDS}"
+    caption += " Each curve ends at its ACC."
+    if alone := [curve.label for curve in curves if len(curve.x) == 1]:
+        caption += f" Only the final accuracy is shown for: {'; '.join(alone)}."
+    draw = partial(panels, curves, "Tasks learned", "Average accuracy (%)", "tasks")
+    yield Plot("accuracy", caption, draw, work, priority=0)
+
+    curves = [*map(_anytime, entries)]
+    caption = f"Accuracy on the tasks so far: {column}. {' '.join(_about_anytime(entries, curves))}"
+    draw = partial(panels, curves, "Stream images seen", "Anytime accuracy (%)", "images")
+    yield Plot("anytime", caption, draw, work, priority=2)
+
+    scored = [entry for entry in entries if entry.group.by_seed("a_auc")]
+    if scored:
+        caption = f"Accuracy on all test images of the classes seen so far: {column}. {_BANDS}"
+        caption += " A_AUC is the mean of a run's points."
+        if lacking := [entry.label for entry in entries if entry not in scored]:
+            caption += f" These have no such curve: {'; '.join(lacking)}."
+        curves = [*map(_seen_curve, scored)]
+        draw = partial(panels, curves, "Stream images seen", "Accuracy, seen classes (%)", "images")
+        yield Plot("a_auc", caption, draw, work, priority=0)
+
+    caption = f"ACC against the cost of training: {column}. Bars are one standard deviation."
+    if points := _against_cost(entries):
+        yield Plot("cost", caption, partial(scatter, points), work, priority=3)
+
+
+def _heat_maps_of(entries: Sequence[_Entry], column: str) -> Iterator[Plot]:
+    work = 1 + _WORK_OF_A_HEAT_MAP * len(entries)
+    yield Plot(
+        "matrices",
+        f"Accuracy on each task after training each task, mean over seeds: {column}.",
+        partial(_accuracy_matrices, entries),
+        work,
+        priority=4,
+    )
+    yield Plot(
+        "confusion",
+        f"Final confusion matrices, classes in stream order, all seeds: {column}. "
+        "Bright columns at the right show a bias towards the newest classes.",
+        partial(_confusion_matrices, entries),
+        work,
+        priority=5,
+    )
+
+
+def _label(group: Group, names: Names, without: str = "") -> str:
+    """Its row's label, with the method even if that makes the columns."""
+    keys = [key for key in dict.fromkeys(["method", *group.rows]) if key != without]
+    return group.row(names, keys, without)
+
+
+def _looks(
+    shown: Sequence[Group], groups: Sequence[Group], names: Names, without: str = ""
+) -> dict[str, Look]:
+    """The look of each label of the `shown` groups, in a report of all `groups`."""
+    rows = {_label(group, names, without): group.settings["method"] for group in shown}
+    return looks((group.settings["method"] for group in groups), rows)
 
 
 def _deviation(values: np.ndarray) -> np.ndarray:
     return values.std(axis=0, ddof=1) if len(values) > 1 else np.zeros_like(values[0])
 
 
-def _accuracies(groups: Sequence[Group]) -> np.ndarray:
-    """The mean and the deviation of each group's ACC, with the shape (groups, 2)."""
-    seeds = [group.values("acc").to_numpy() for group in groups]
-    return np.array([[values.mean(), _deviation(values)] for values in seeds])
+def _accuracies(group: Group) -> np.ndarray:
+    """Its ACC, with the shape (seeds, 1)."""
+    return np.array(group.of_runs("acc"))[:, None]
 
 
-def _about_anytime(labels: dict[Group, str], curves: Sequence[Curve]) -> Iterator[str]:
+def _after_each_task(entry: _Entry) -> Curve:
+    """A run's accuracy matrix scores the prediction that gives its ACC, which may be a readout."""
+    group, runs = entry.group, []
+    for rows, ends in zip(*map(group.of_runs, ("accuracy_matrix", "task_ends")), strict=True):
+        if len(ends) > len(rows[-1]):  # A task brought no new class, and we do not know which.
+            runs.append({len(ends): fmean(rows[-1])})
+        else:
+            runs.append({len(row): fmean(row) for row in rows})
+    # Each point is a mean over all the seeds, so a task that one seed lacks has no point.
+    last = max(map(max, runs))
+    earlier = [task for task in runs[0] if all(task in run and task < max(run) for run in runs)]
+    seeds = [[*(run[task] for task in earlier), run[max(run)]] for run in runs]
+    return entry.curve(np.array([*earlier, last]), np.array(seeds))
+
+
+def _about_anytime(entries: Sequence[_Entry], curves: Sequence[Curve]) -> Iterator[str]:
     """The sentences of the anytime figure's caption, which names what its curves lack."""
     yield _BANDS
     if any(curve.boundaries for curve in curves):
         yield "Dotted lines are the ends of tasks."
     yield "The end of a task is scored as ACC is, and a point within it as eval.samples says."
     caveats = defaultdict(list)
-    for group, label in labels.items():
-        if not _has_anytime_points(group):
+    for entry in entries:
+        group, label = entry.group, entry.label
+        if not any(map(len, group.of_runs("anytime"))):
             caveats["Scored at the ends of tasks only"].append(label)
-        runs = group.runs
-        tasks = (runs["task_ends"].map(len), runs["accuracy_matrix"].map(len))
-        if ((runs["at_task_ends"].map(len) == 1) & (np.maximum(*tasks) > 1)).any():
+        runs = zip(
+            *map(group.of_runs, ("at_task_ends", "task_ends", "accuracy_matrix")), strict=True
+        )
+        if any(len(placed) == 1 < max(len(ends), len(rows)) for placed, ends, rows in runs):
             caveats["Of the ends of tasks, only the last could be placed"].append(label)
         if group.settings["eval.predict"] != "null":
             caveats["Drawn without the readout that gives its ACC"].append(label)
@@ -97,25 +196,28 @@ def _about_anytime(labels: dict[Group, str], curves: Sequence[Curve]) -> Iterato
         yield f"{caveat}: {'; '.join(concerned)}."
 
 
-def _has_anytime_points(group: Group) -> bool:
-    return any(map(len, group.runs["anytime"]))
-
-
-def _anytime(group: Group, label: str) -> Curve:
-    runs = []
-    for within, at_ends in zip(group.runs["anytime"], group.runs["at_task_ends"], strict=True):
+def _anytime(entry: _Entry) -> Curve:
+    group, runs = entry.group, []
+    for within, at_ends in zip(*map(group.of_runs, ("anytime", "at_task_ends")), strict=True):
         points = dict([*within.tolist(), *at_ends.tolist()])
         runs.append(np.array(sorted(points.items())))
+    curve = _along_the_stream(entry, runs)
+    # The tasks' ends get lines only if the seeds share them, which on Si-Blurry they do not.
+    ends = [own[:-1] for own in group.of_runs("task_ends")]
+    if len({*map(len, ends)}) == 1 and (np.ptp(ends, axis=0) <= 0.02 * curve.x[-1]).all():
+        return replace(curve, boundaries=np.mean(ends, axis=0).tolist())
+    return curve
+
+
+def _seen_curve(entry: _Entry) -> Curve:
+    return _along_the_stream(entry, [run for run in entry.group.of_runs("seen_curve") if len(run)])
+
+
+def _along_the_stream(entry: _Entry, runs: Sequence[np.ndarray]) -> Curve:
+    """Each run has the shape (points, 2), for the images seen and the accuracy."""
     # Seeds can differ in where their points fall. The longest stream reaches the end of them all.
     x = max((points[:, 0] for points in runs), key=lambda images: images[-1])
-    values = np.array([np.interp(x, *points.T) for points in runs])
-    # The tasks' ends get lines only if the seeds share them, which on Si-Blurry they do not.
-    ends = [own[:-1] for own in group.runs["task_ends"]]
-    are_shared = len({*map(len, ends)}) == 1 and (np.ptp(ends, axis=0) <= 0.02 * x[-1]).all()
-    boundaries = np.mean(ends, axis=0).tolist() if are_shared else []
-    family = group.settings["method.name"]
-    mean, is_sparse = values.mean(axis=0), not _has_anytime_points(group)
-    return Curve(family, label, x, mean, _deviation(values), boundaries, is_sparse=is_sparse)
+    return entry.curve(x, np.array([np.interp(x, *points.T) for points in runs]))
 
 
 def _swept(groups: Sequence[Group], key: str, names: Names) -> dict[str, list[Curve]]:
@@ -125,64 +227,72 @@ def _swept(groups: Sequence[Group], key: str, names: Names) -> dict[str, list[Cu
     """
     if key == "data" or key.endswith(("order", "fingerprint")):  # Their digits are no quantity.
         return {}
-    return _series(groups, key, names) or _series(
-        [replace(group, variant=()) for group in groups if key in group.variant], key, names, False
-    )
+    trials = [replace(group, variant=()) for group in groups if key in group.variant]
+    return _series(groups, groups, key, names, True) or _series(trials, groups, key, names, False)
 
 
 def _series(
-    groups: Sequence[Group], key: str, names: Names, is_line: bool = True
+    shown: Sequence[Group], groups: Sequence[Group], key: str, names: Names, is_line: bool
 ) -> dict[str, list[Curve]]:
-    series = defaultdict(list)
-    for group in groups:
-        x, settings = as_number(group.settings.get(key, "")), group.settings
-        if x is not None and (key, x) != ("buffer", 0):
-            shown = group.labelled - {key}
-            series[frozenset((name, settings.get(name)) for name in shown)].append((x, group))
-    curves = defaultdict(list)
+    series: dict[object, dict[Group, float]] = defaultdict(dict)
+    for group in shown:
+        if (x := as_number(group.settings.get(key, ""))) is not None:
+            others = frozenset((name, group.settings.get(name)) for name in group.labelled - {key})
+            series[others][group] = x
+    curves, look_of = defaultdict(list), _looks(shown, groups, names, without=key)
     for points in series.values():
-        values, members = zip(*sorted(points, key=lambda point: point[0]), strict=True)
-        first, (mean, deviation) = members[0], _accuracies(members).T
-        label = first.row(names, _with_method(first.rows, key), without=key)
-        curves[first.column(names, without=key)].append(
-            Curve(
-                first.settings["method.name"], label, np.array(values), mean, deviation, (), is_line
-            )
-        )
+        members = sorted(points, key=points.__getitem__)
+        first, x = members[0], np.array([points[group] for group in members])
+        if key == "buffer" and not x.any():
+            continue  # The method never has a buffer, so this axis says nothing about it.
+        mean = np.array([_accuracies(group).mean() for group in members])
+        deviation = np.hstack([_deviation(_accuracies(group)) for group in members])
+        family, label = first.settings["method.name"], _label(first, names, without=key)
+        curve = Curve(family, label, look_of[label], x, mean, deviation, is_line=is_line)
+        curves[first.column(names, without=key)].append(curve)
     return {name: some for name, some in curves.items() if any(np.ptp(c.x) for c in some)}
 
 
-def _against_cost(labels: dict[Group, str]) -> Figure:
-    costs = {}
+def _against_cost(entries: Sequence[_Entry]) -> dict[str, list[Curve]]:
+    """For each cost that was stored, a point for each entry. The most accurate comes first."""
+    ranked, points = sorted(entries, key=lambda entry: -_accuracies(entry.group).mean()), {}
     for key in ("flops", "seconds_per_task"):
-        means = np.array([group.values(key).mean() for group in labels], dtype=float)
-        if (means > 0).any():
-            costs[MEASURES[key].title] = means / MEASURES[key].unit
-    return scatter([*labels.values()], _accuracies([*labels]), costs)
+        costs = [fmean(entry.group.by_seed(key).values() or [math.nan]) for entry in ranked]
+        if any(cost > 0 for cost in costs):
+            points[MEASURES[key].title] = [
+                entry.curve(np.array([cost / MEASURES[key].unit]), _accuracies(entry.group))
+                for entry, cost in zip(ranked, costs, strict=True)
+            ]
+    return points
 
 
-def _accuracy_matrices(labels: dict[Group, str]) -> Figure:
-    tiles = []
-    for group, label in labels.items():
-        tasks = group.final_by_task().shape[1]
-        matrices = np.full((len(group.runs), tasks, tasks), np.nan)
-        for matrix, rows in zip(matrices, group.runs["accuracy_matrix"], strict=True):
-            for row in rows:  # Joint training has the last row alone.
-                matrix[len(row) - 1, : len(row)] = row
-        mean = np.ma.masked_invalid(matrices).mean(axis=0).filled(np.nan)
-        tiles.append((label, mean, group.domains or [str(n + 1) for n in range(tasks)]))
+def _accuracy_matrices(entries: Sequence[_Entry]) -> Figure:
+    tiles = [*map(_accuracy_matrix, entries)]
     return heat_maps(tiles, "Task scored", "After training task", "Accuracy (%)")
 
 
-def _confusion_matrices(labels: dict[Group, str]) -> Figure:
-    tiles = []
-    for group, label in labels.items():
-        names = list(max(group.runs["classes"], key=len))
-        per_cell = math.ceil(len(names) / _MOST_CELLS)
-        if len(names) > 12 or group.runs["classes"].nunique() > 1:
-            names = [str(min(n + per_cell, len(names))) for n in range(0, len(names), per_cell)]
-        true, predicted, count = np.vstack([*group.runs["confusion"]]).astype(int).T
-        counts = np.zeros((len(names), len(names)))
-        np.add.at(counts, (true // per_cell, predicted // per_cell), count)
-        tiles.append((label, 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1), names))
+def _confusion_matrices(entries: Sequence[_Entry]) -> Figure:
+    tiles = [*map(_confusion_matrix, entries)]
     return heat_maps(tiles, "Predicted class", "True class", "Share of the true class (%)")
+
+
+def _accuracy_matrix(entry: _Entry) -> Tile:
+    group, tasks = entry.group, entry.group.tasks
+    matrices = np.full((len(group.runs), tasks, tasks), np.nan)
+    for matrix, rows in zip(matrices, group.of_runs("accuracy_matrix"), strict=True):
+        for row in rows:  # Joint training has the last row alone.
+            matrix[len(row) - 1, : len(row)] = row
+    mean = np.ma.masked_invalid(matrices).mean(axis=0).filled(np.nan)
+    return entry.label, mean, group.domains or [str(n + 1) for n in range(tasks)]
+
+
+def _confusion_matrix(entry: _Entry) -> Tile:
+    classes = entry.group.of_runs("classes")
+    names = list(max(classes, key=len))
+    per_cell = math.ceil(len(names) / _MOST_CELLS)
+    if len(names) > 12 or len(set(classes)) > 1:
+        names = [str(min(n + per_cell, len(names))) for n in range(0, len(names), per_cell)]
+    true, predicted, count = np.vstack(entry.group.of_runs("confusion")).astype(int).T
+    counts = np.zeros((len(names), len(names)))
+    np.add.at(counts, (true // per_cell, predicted // per_cell), count)
+    return entry.label, 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1), names

@@ -1,8 +1,8 @@
-"""Tables as text, Markdown, LaTeX and CSV. In each, a user's own names stay plain text."""
+"""Tables as text, Markdown and CSV. In each, a user's own names stay plain text."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,22 @@ import pandas as pd
 
 from cba_lightning.cli.spreadsheet import as_text
 from cba_lightning.report.grouping import Group
+from cba_lightning.report.measures import Measure
 from cba_lightning.report.names import Names
-from cba_lightning.report.tables import Measure, Table
+from cba_lightning.report.tables import Table
 
 
 @dataclass(frozen=True)
 class Text:
-    """A cell: its value, which is bold if it is the best, and what follows that."""
+    """A cell: its value, which is bold if it is the best, and extras such as "± 0.51"."""
 
     value: str
-    rest: str = ""
+    extras: tuple[str, ...] = ()
     bold: bool = False
+
+    @property
+    def rest(self) -> str:
+        return "".join(f" {extra}" for extra in self.extras)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Grid:
 
     Attributes:
         spans: The headings above groups of columns, each with the number of columns under it.
+        label_columns: How many columns at the left name a row.
+        has_math: Whether the title has LaTeX maths between dollar signs.
     """
 
     title: str
@@ -37,32 +44,59 @@ class Grid:
     rows: list[list[Text]]
     is_gain: list[bool]
     notes: list[str]
+    label_columns: int = 1
+    has_math: bool = False
+
+    @property
+    def value_columns(self) -> range:
+        return range(self.label_columns, len(self.header))
+
+    @property
+    def headings(self) -> list[str]:
+        """The heading above each column, which is empty where there is none."""
+        above = [text for text, width in self.spans for _ in range(width)]
+        return [""] * (len(self.header) - len(above)) + above
 
     @property
     def flat_header(self) -> list[str]:
-        above = [""] + [text for text, width in self.spans for _ in range(width)]
-        if not self.spans:
-            return self.header
-        return [f"{a}: {b}" if a else b for a, b in zip(above, self.header, strict=True)]
+        return [f"{a}: {b}" if a else b for a, b in zip(self.headings, self.header, strict=True)]
+
+    def escaped_title(self, escape: Callable[[str], str]) -> str:
+        """The title on one line, with `escape` applied to everything but its maths."""
+        title = " ".join(self.title.split())
+        if not self.has_math:
+            return escape(title)
+        parts = split_at_math(title)
+        parts[::2] = [escape(text.replace(r"\$", "$")) for text in parts[::2]]
+        return "".join(parts)
 
 
-def to_grid(table: Table) -> Grid:
+def split_at_math(text: str) -> list[str]:
+    """Plain text and `$...$` in turn. The first and the last part are plain, and may be empty."""
+    return re.split(r"((?<!\\)\$(?:\\.|[^\\$])+\$)", text, flags=re.DOTALL)
+
+
+def to_grid(table: Table, decimals: int) -> Grid:
     """Lay the cells out in rows and columns, and write their numbers."""
     asked = table.cells
     cells = asked.dropna(subset="mean")
     spread = cells[[table.measures[title].spread for title in cells["measure"]]]
     seeds = int(spread["seeds"].iloc[0]) if spread["seeds"].nunique() == 1 else None
     texts = {}
-    for (column, title, _), members in cells.groupby(["column", "measure", "contest"], sort=False):
-        measure, means = table.measures[title], members["mean"][members["gain_over"] == ""]
+    contests = defaultdict(list)
+    for cell in cells.itertuples():
+        contests[cell.column, cell.measure, cell.contest].append(cell)
+    for (column, title, _), members in contests.items():
+        measure, means = table.measures[title], [c.mean for c in members if not c.gain_over]
         best = measure.best(means) if measure.best and len(means) > 1 else None
-        for cell in members.itertuples():
-            texts[cell.row, cell.gain_over, column, title] = _cell_text(cell, measure, best, seeds)
+        digits = 0 if measure.is_whole else decimals
+        for cell in members:
+            text = _cell_text(cell, measure, digits, best, show_seeds=seeds is None)
+            texts[cell.row, cell.gain_over, column, title] = text
 
     # Each row of gains comes directly under its own row, and a column's measures stay together.
-    rows, columns = (
-        _in_blocks(asked, *keys) for keys in (("row", "gain_over"), ("column", "measure"))
-    )
+    rows = _in_blocks(asked.sort_values("rank", kind="stable"), "row", "gain_over")
+    columns = _in_blocks(asked, "column", "measure")
     body = [
         [Text(f"Gain over {over}" if over else row)]
         + [texts.get((row, over, *column), Text("-")) for column in columns]
@@ -82,29 +116,37 @@ def settings_grid(groups: Sequence[Group], keys: Sequence[str], names: Names) ->
         for group in groups
     ]
     header, body = ["", "", *map(names.of_setting, keys)], [[*map(Text, row)] for row in rows]
-    return Grid("Settings that differ between the runs", [], header, body, [False] * len(rows), [])
+    title = "Settings that differ between the runs"
+    return Grid(title, [], header, body, [False] * len(rows), [], label_columns=2)
 
 
 def _in_blocks(cells: pd.DataFrame, outer: str, inner: str) -> list[tuple[str, str]]:
-    blocks = cells.groupby(outer, sort=False)[inner].unique()
+    """The distinct pairs of the two columns, gathered by the first."""
+    blocks = defaultdict(list)
+    for heading, name in dict.fromkeys(zip(cells[outer], cells[inner], strict=True)):
+        blocks[heading].append(name)
     return [(heading, name) for heading, names in blocks.items() for name in names]
 
 
-def _cell_text(cell: Any, measure: Measure, best: float | None, seeds: int | None) -> Text:
-    digits, rest = measure.decimals, ""
+def _cell_text(
+    cell: Any, measure: Measure, digits: int, best: float | None, show_seeds: bool
+) -> Text:
+    extras = []
     if pd.notna(cell.low):
-        rest += f" [{cell.low:+.2f}, {cell.high:+.2f}]"
+        extras.append(f"[{cell.low:+.{digits}f}, {cell.high:+.{digits}f}]")
     elif measure.spread and pd.notna(cell.deviation):
-        rest += f" ± {cell.deviation:.{digits}f}"
-    if measure.spread and seeds is None:
-        rest += f" (n={cell.seeds:.0f})"
-    if pd.notna(cell.published):
-        rest += f" paper {cell.published:,.{digits}f}{'†' * cell.second_hand}"
-    is_small = measure.unit > 1 and cell.mean < 1
-    value = (
-        f"{cell.mean:.2g}" if is_small else f"{cell.mean:{'+' * bool(cell.gain_over)},.{digits}f}"
-    )
-    return Text(value, rest, bold=not cell.gain_over and cell.mean == best)
+        extras.append(f"± {cell.deviation:.{digits}f}")
+    if measure.spread and show_seeds:
+        extras.append(f"(n={cell.seeds:.0f})")
+    if pd.notna(cell.published):  # No paper gives more than two decimals.
+        extras.append(f"paper {cell.published:,.{min(digits, 2)}f}{'†' * cell.second_hand}")
+    if measure.unit > 1 and cell.mean < 1:
+        value = f"{cell.mean:.2g}"  # A small cost must not be rounded to zero.
+    else:
+        value = f"{cell.mean:{'+' * bool(cell.gain_over)},.{digits}f}"
+    # Values that read the same as the best one are bold too.
+    is_best = best is not None and round(cell.mean, digits) == round(best, digits)
+    return Text(value, tuple(extras), bold=is_best and not cell.gain_over)
 
 
 def _legend(cells: pd.DataFrame, seeds: int | None) -> Iterator[str]:
@@ -142,7 +184,7 @@ def to_text(grid: Grid) -> str:
 def to_markdown(grid: Grid) -> str:
     def escape(text: str) -> str:
         # An underscore inside a word means nothing to Markdown.
-        return re.sub(r"[\\`*<>|&~$\[]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+        return re.sub(r"[\\`*<>|&~$\[]|\b_|_\b", r"\\\g<0>", re.sub(r"\s+", " ", text))
 
     def cell(text: Text) -> str:
         return (f"**{text.value}**" if text.bold else escape(text.value)) + text.rest
@@ -150,83 +192,9 @@ def to_markdown(grid: Grid) -> str:
     lines = [map(escape, grid.flat_header), ["---", *["--:"] * (len(grid.header) - 1)]]
     lines += [map(cell, row) for row in grid.rows]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return "\n\n".join([f"### {escape(grid.title)}", table, *map(escape, grid.notes)]) + "\n"
-
-
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*`"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "†": r"\dag{}",
-}
-
-
-def escape_latex(text: str) -> str:
-    def escape(character: str) -> str:
-        if character in _LATEX:
-            return _LATEX[character]
-        accented = character < "\u0180" and unicodedata.normalize("NFD", character)[0].isascii()
-        if character.isprintable() and (accented or character in "ßæÆøØłŁœŒ"):
-            return character
-        return f"(U+{ord(character):04X})"  # pdfLaTeX would stop at it.
-
-    return "".join(map(escape, unicodedata.normalize("NFC", text)))
-
-
-def to_latex(grid: Grid, label: str) -> str:
-    """A table that needs booktabs and graphicx, and shrinks if it is wider than the text."""
-
-    def cell(text: Text) -> str:
-        value, rest = (
-            re.sub(r"(?<![\w.])-(?=\d)", "$-$", escape_latex(part))
-            for part in (text.value, text.rest)
-        )
-        value = "--" if text.value == "-" else value
-        return (rf"\textbf{{{value}}}" if text.bold else value) + (
-            rest and rf"{{\scriptsize{rest}}}"
-        )
-
-    lines, start = [], 2
-    if grid.spans:
-        heads = [rf"\multicolumn{{{n}}}{{c}}{{{escape_latex(text)}}}" for text, n in grid.spans]
-        lines.append(" & ".join(["", *heads]) + r" \\")
-        for _, width in grid.spans:
-            lines.append(rf"\cmidrule(lr){{{start}-{start + width - 1}}}")
-            start += width
-    lines += [" & ".join(map(escape_latex, grid.header)) + r" \\", r"\midrule"]
-    for row, gain in zip(grid.rows, grid.is_gain, strict=True):
-        lines.append(r"\quad " * gain + " & ".join(map(cell, row)) + r" \\")
-    return "\n".join(
-        [
-            r"\begin{table}[htbp]",
-            r"\centering",
-            rf"\caption{{{escape_latex(grid.title.removesuffix('.'))}.}}",
-            rf"\label{{{label}}}",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}",
-            r"\toprule",
-            *lines,
-            r"\bottomrule",
-            r"\end{tabular}}",
-            r"\par\smallskip",
-            rf"\parbox{{\linewidth}}{{\footnotesize {escape_latex(' '.join(grid.notes))}}}",
-            r"\end{table}",
-            "",
-        ]
+    return (
+        "\n\n".join([f"### {grid.escaped_title(escape)}", table, *map(escape, grid.notes)]) + "\n"
     )
-
-
-def latex_document(names: Iterable[str]) -> str:
-    packages = ["[T1]{fontenc}", "{lmodern}", "[margin=2cm]{geometry}", "{booktabs}", "{graphicx}"]
-    lines = [r"\documentclass{article}", *(rf"\usepackage{package}" for package in packages)]
-    inputs = [rf"\input{{{name}}}\clearpage" for name in names]
-    return "\n".join([*lines, r"\begin{document}", *inputs, r"\end{document}", ""])
 
 
 def to_csv(frame: pd.DataFrame) -> str:

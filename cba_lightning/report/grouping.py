@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -29,6 +30,8 @@ DEFAULT_COLUMNS = ("data", *USUAL_VALUES, "buffer")
 # These say how a stream is read, and not what it holds. Runs that differ in them share a column.
 _BUDGET = ("stream.batch_size", "stream.epochs", "stream.updates", "stream.drop_last")
 _ORDER = "stream.class_order"
+# These only add readouts beside a run's results, as `rescore` does, so they make no further row.
+_FURTHER_READOUTS = ["eval.readouts", "eval.readouts_each_task"]
 
 
 @dataclass(eq=False)
@@ -41,6 +44,7 @@ class Group:
         rows: The settings that name the group's row.
         columns: The settings that name its column.
         variant: The further settings that tell it from other groups of its row, in any column.
+        rank: Where its row stands in a table, counted from the top.
     """
 
     settings: dict[str, str]
@@ -48,17 +52,18 @@ class Group:
     rows: Sequence[str] = ("method",)
     columns: Sequence[str] = ()
     variant: Sequence[str] = ()
+    rank: int = 0
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.runs["config"].iloc[0]
+        return self.of_runs("config")[0]
 
     @property
     def labelled(self) -> set[str]:
         """The settings that its labels show."""
         return {*self.rows, *self.columns, *self.variant}
 
-    @property
+    @cached_property
     def task_settings(self) -> str:
         """A text that groups share only if they learn the same tasks from the same images."""
         return str(sorted(pair for pair in self.settings.items() if _defines_tasks(pair[0])))
@@ -76,12 +81,35 @@ class Group:
 
     def values(self, measure: str) -> pd.Series:
         """The measure's value for each seed that has one."""
-        return self.runs[measure].dropna() if measure in self.runs else pd.Series(dtype=float)
+        return pd.Series(self.by_seed(measure), dtype=float)
+
+    def by_seed(self, measure: str) -> dict[int, float]:
+        pairs = zip(self.runs.index, self.of_runs(measure), strict=False)
+        return {seed: value for seed, value in pairs if not math.isnan(value)}
+
+    def of_runs(self, column: str) -> list[Any]:
+        """A column of `runs` as a list, which is empty if there is no such column."""
+        return self._lists.get(column, [])
+
+    @cached_property
+    def _lists(self) -> dict[str, list[Any]]:
+        """A report reads thousands of columns, and pandas would take most of its time for that."""
+        return dict(zip(self.runs.columns, self.runs.to_numpy().T.tolist(), strict=True))
+
+    @property
+    def readout_measures(self) -> list[str]:
+        """Such as "readouts/kernel/acc", for each readout that some seed has."""
+        return [key for key in self._lists if key.startswith("readouts/") and self.by_seed(key)]
+
+    @property
+    def tasks(self) -> int:
+        """How many tasks are scored. On Si-Blurry, some seeds may have fewer."""
+        return max(len(matrix[-1]) for matrix in self.of_runs("accuracy_matrix"))
 
     @property
     def domains(self) -> list[str]:
         """A name for each task, if it is scored by domain and all seeds have one order."""
-        order, *others = set(self.runs["domains"])
+        order, *others = set(self.of_runs("domains"))
         return [] if others else list(order)
 
     def final_by_task(self) -> pd.DataFrame:
@@ -99,9 +127,10 @@ def _defines_tasks(key: str) -> bool:
 
 
 def list_devices(groups: Iterable[Group]) -> str:
-    devices = set()
+    devices: set[str] = set()
     for group in groups:
-        devices.update(group.runs["device"] + ", " + group.runs["precision_used"])
+        pairs = zip(group.of_runs("device"), group.of_runs("precision_used"), strict=True)
+        devices.update(map(", ".join, pairs))
     return "; ".join(sorted(devices))
 
 
@@ -140,9 +169,9 @@ def where(runs: pd.DataFrame, conditions: Sequence[str]) -> pd.DataFrame:
 
 def pool(runs: pd.DataFrame) -> list[Group]:
     """Gather the runs that differ in nothing but the seed."""
-    texts = settings_as_text(runs)
-    if texts.empty:
+    if runs.empty:
         return []
+    texts = settings_as_text(runs).drop(columns=_FURTHER_READOUTS)
     # `stream.class_order=3 seed=3` is the order that `stream.class_order=seed` gives.
     follows = (texts[_ORDER] == "seed") | (texts[_ORDER] == runs["seed"].map(str))
     follows = follows.groupby(_numbered(texts)).transform("all")
@@ -158,7 +187,7 @@ def pool(runs: pd.DataFrame) -> list[Group]:
 
 
 def _one_for_each_seed(runs: pd.DataFrame) -> pd.DataFrame:
-    """A seed comes twice if it was run under both spellings of its class order."""
+    """A seed may come twice, as when it was run again with further readouts."""
     if runs["seed"].is_unique:
         return runs
     counted = [count_once(alike.to_dict("records")) for _, alike in runs.groupby("seed")]
@@ -197,11 +226,17 @@ def arrange(
         for index in row.index:
             groups[index].variant = variant
 
-    def place(group: Group) -> list[Any]:
-        keys = [*group.columns, *rows, *group.variant]
-        return [_sort_key(key, group.settings.get(key, ""), order) for key in keys]
+    # Methods that never have a buffer, such as the bounds, come after those that they bound.
+    with_buffer = settings["method"][settings["buffer"] != "0"]
+    is_zero_last = not settings["method"][settings["buffer"] == "0"].isin(with_buffer).any()
 
-    return sorted(groups, key=place)
+    def place(group: Group, keys: Sequence[str]) -> list[Any]:
+        values = ((key, group.settings.get(key, "")) for key in [*keys, *group.variant])
+        return [_sort_key(key, value, order, is_zero_last) for key, value in values]
+
+    for rank, group in enumerate(sorted(groups, key=lambda group: place(group, rows))):
+        group.rank = rank
+    return sorted(groups, key=lambda group: place(group, [*group.columns, *rows]))
 
 
 def _with_further_columns(
@@ -252,11 +287,15 @@ def _resolve(flag: str, key: str, settings: pd.DataFrame) -> str:
     raise UserError(f"{flag}: these runs have no setting {key}. {suggest(key, sorted(settings))}")
 
 
-def _sort_key(key: str, value: str, order: Sequence[str]) -> tuple[float, list[Any]]:
+def _sort_key(
+    key: str, value: str, order: Sequence[str], is_zero_last: bool
+) -> tuple[float, list[Any]]:
     if key == "method":
         ranked, base = [*order, *METHODS], value.removesuffix("_cba")
         name = value if value in order else base
-        return ranked.index(name) if name in ranked else len(ranked), natural_key(value)
-    if (key, value) == ("buffer", "0"):
-        return math.inf, []  # The bounds come after the methods that they bound.
+        # A user's methods come after the built-in ones, but before the bounds.
+        rank = ranked.index(name) if name in ranked else ranked.index("sgd", len(order)) - 0.5
+        return rank, natural_key(value)
+    if (key, value) == ("buffer", "0") and is_zero_last:
+        return math.inf, []
     return as_number(value) or 0, natural_key(value)

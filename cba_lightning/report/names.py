@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 Settings = Mapping[str, str]
 
-# A table's rows have this order. Any other methods follow, sorted by name.
+# A table's rows have this order. Other methods come before the two bounds, sorted by name.
 METHODS = {
     "er": "ER",
     "der": "DER++",
@@ -31,6 +31,11 @@ METHODS = {
     "ccl_dc": "ER+CCL-DC",
     "mose": "MOSE",
     "slda": "SLDA",
+    "l2p": "L2P",
+    "dualprompt": "DualPrompt",
+    "mvp": "MVP",
+    "singleprompt": "SinglePrompt",
+    "flyprompt": "FlyPrompt",
     "sgd": "SGD",
     "joint": "Joint",
 }
@@ -80,4 +85,6 @@ class Names:
                 return f"{int(value):,} slots" if int(value) else "no buffer"
             if key == "stream.blur":
                 return f"{value}% blur"
+            if (key, value) == ("stream.name", "si_blurry") and "stream" not in self.own:
+                return "Si-Blurry"
         return f"{self.of_setting(key)}={value}"

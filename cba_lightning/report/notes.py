@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import pandas as pd
 
 from cba_lightning.evaluation.metrics import METRICS
-from cba_lightning.report.estimates import same_stream
+from cba_lightning.report.baselines import same_stream
 from cba_lightning.report.grouping import Group, name_some, settings_of, varying
+from cba_lightning.report.measures import MEASURES
 from cba_lightning.report.names import Names
 from cba_lightning.report.protocols import departures
-from cba_lightning.report.tables import MEASURES, Comparison
+from cba_lightning.report.tables import Comparison
 from cba_lightning.report.tuning import tuning_notes
 
 # The names of the method and the dataset already tell these.
@@ -26,6 +28,11 @@ def unlabelled(groups: Sequence[Group]) -> list[str]:
         if key not in _IN_THE_NAMES and settings[key][settings[key] != ""].nunique() > 1
         if any(key in group.settings and key not in group.labelled for group in groups)
     ]
+
+
+def told_notes(groups: Sequence[Group]) -> list[str]:
+    """What the user has told the report about these groups' versions."""
+    return sorted({note for group in groups for notes in group.of_runs("told") for note in notes})
 
 
 def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
@@ -46,15 +53,20 @@ def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
             for group, baselines in comparison.baselines.items()
             if not all(same_stream(group, baseline) for baseline in baselines)
         ],
+        "With another buffer size than the baseline: {}.": [
+            group
+            for group, baselines in comparison.baselines.items()
+            if any(other.settings["buffer"] != group.settings["buffer"] for other in baselines)
+        ],
         "Not strictly online: {}. These need task boundaries, and read a task's data again "
         "outside the stream.": [
-            group for group in groups if not group.runs["strictly_online"].all()
+            group for group in groups if not all(group.of_runs("strictly_online"))
         ],
         "Continued from an earlier run, whose cost is not counted: {}.": [
             group for group in groups if "continue_from" in group.settings
         ],
         "Seeds in fp32 and in bf16 are pooled in: {}.": [
-            group for group in groups if group.runs["precision_used"].nunique() > 1
+            group for group in groups if len(set(group.of_runs("precision_used"))) > 1
         ],
     }
     for sentence, concerned in caveats.items():
@@ -79,7 +91,7 @@ def _repeats(comparison: Comparison, names: Names) -> Iterator[str]:
     """A sentence for each seed that was run more than once, with different scores."""
     metrics = [name for name in comparison.measures if name in METRICS]
     for group in comparison.groups:
-        for seed in group.runs.index[group.runs["repeats"].map(bool)]:
+        for seed in compress(group.runs.index, group.of_runs("repeats")):
             if disagreements := [*_disagreements(group.runs.loc[seed], metrics)]:
                 yield (
                     f"Seed {seed} of {name_some([group], comparison.groups, names)} was run more "

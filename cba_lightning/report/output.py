@@ -1,55 +1,64 @@
 """Writes the report's folder."""
 
 import base64
-import io
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.resources import files
-from multiprocessing import get_context
 from pathlib import Path
 
 import jinja2
-import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 
 from cba_lightning.common.errors import UserError, first_few
 from cba_lightning.common.files import REPORT_MANIFEST
-from cba_lightning.report import formats
-from cba_lightning.report.collect import Problem, measure_columns
-from cba_lightning.report.drawing import STYLE
-from cba_lightning.report.figures import plots
-from cba_lightning.report.grouping import settings_of
+from cba_lightning.report import formats, latex
+from cba_lightning.report.collect import Problem, measure_columns, settings_as_text
+from cba_lightning.report.drawing import render
+from cba_lightning.report.figures import affordable, plots
 from cba_lightning.report.names import Names
-from cba_lightning.report.notes import summary_notes, unlabelled
+from cba_lightning.report.notes import summary_notes, told_notes, unlabelled
 from cba_lightning.report.tables import Comparison, build_tables
 
-_SCREEN_PIXELS_PER_INCH = 135
+
+@dataclass(frozen=True)
+class Printing:
+    """The options that change how a report is printed. `--help` describes them."""
+
+    caption: str | None
+    has_math: bool
+    label: str
+    decimals: int
+    wide: bool
+    bare: bool
+    all_figures: bool
 
 
 @dataclass(frozen=True)
 class Report:
-    """All that a report is written from. `caption`, `label` and `notes` belong to the summary."""
+    """All that a report is written from. `notes` are further notes for the summary."""
 
     comparison: Comparison
     names: Names
     problems: Sequence[Problem]
-    caption: str | None
-    label: str
     notes: Sequence[str]
+    printing: Printing
 
     def grids(self, names: Names) -> Iterator[tuple[str, formats.Grid]]:
         """Each table with the name of its files. The summary comes first."""
-        tables = build_tables(self.comparison, names)
+        groups, printing = self.comparison.groups, self.printing
+        told, tables = told_notes(groups), build_tables(self.comparison, names)
         summary = next(tables)
-        summary.notes += [*summary_notes(self.comparison, names), *self.notes]
-        grid = formats.to_grid(summary)
-        yield summary.name, replace(grid, title=self.caption or grid.title)
-        if keys := unlabelled(self.comparison.groups):
-            yield "settings", formats.settings_grid(self.comparison.groups, keys, names)
-        yield from ((table.name, formats.to_grid(table)) for table in tables)
+        summary.notes += [*told, *summary_notes(self.comparison, names), *self.notes]
+        grid = formats.to_grid(summary, printing.decimals)
+        if printing.caption:
+            grid = replace(grid, title=printing.caption, has_math=printing.has_math)
+        yield summary.name, grid
+        if keys := unlabelled(groups):
+            yield "settings", replace(formats.settings_grid(groups, keys, names), notes=told)
+        for table in tables:
+            table.notes += told
+            yield table.name, formats.to_grid(table, printing.decimals)
 
 
 def write_report(folder: Path, report: Report) -> None:
@@ -82,53 +91,57 @@ def write_report(folder: Path, report: Report) -> None:
 
 
 def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
-    groups = report.comparison.groups
-    runs = pd.concat([group.runs for group in groups]).reset_index()
-    settings = settings_of([group for group in groups for _ in group.runs.index])
-    yield (
-        "runs.csv",
-        formats.to_csv(runs[["folder", "seed", *measure_columns(runs)]].join(settings)),
-    )
-    # Programs read the CSV files, so those name methods and settings as they are typed.
-    for table in build_tables(report.comparison, Names()):
-        cells = table.cells.dropna(subset="mean").drop(columns="contest").astype({"seeds": int})
-        yield f"tables/{table.name}.csv", formats.to_csv(cells)
+    groups, printing = report.comparison.groups, report.printing
+    yield from _csv_files(report.comparison)
     grids = dict(report.grids(report.names))
     for name, grid in grids.items():
-        label = report.label if name == "summary" else f"{report.label}-{name}"
+        label = printing.label if name == "summary" else f"{printing.label}-{name}"
+        tex = (
+            latex.to_tabular(grid) if printing.bare else latex.to_latex(grid, label, printing.wide)
+        )
         yield f"tables/{name}.md", formats.to_markdown(grid)
-        yield f"tables/{name}.tex", formats.to_latex(grid, label)
-    yield "tables/all.tex", formats.latex_document(grids)
+        yield f"tables/{name}.tex", tex
+    yield "tables/all.tex", latex.document(grids)
 
-    figures = []
-    # Drawing takes most of a report's time, so each figure is drawn while the next is laid out.
-    workers = min(4, os.cpu_count() or 1)
-    with matplotlib.rc_context(STYLE), ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        drawings = [(plot, pool.submit(_draw, plot.figure)) for plot in plots(groups, report.names)]
-    for plot, drawing in drawings:
-        pdf, png = drawing.result()
-        yield f"figures/{plot.name}.pdf", pdf
-        yield f"figures/{plot.name}.png", png
-        width = round(plot.figure.get_figwidth() * _SCREEN_PIXELS_PER_INCH)
-        figures.append((plot.caption, base64.b64encode(png).decode(), width))
+    possible, told = [*plots(groups, report.names)], told_notes(groups)
+    drawn, figures = possible if printing.all_figures else affordable(possible), []
+    for plot in drawn:
+        caption = " ".join([plot.caption, *told])
+        image = render(plot.draw, caption)
+        yield f"figures/{plot.name}.pdf", image.pdf
+        yield f"figures/{plot.name}.png", image.png
+        figures.append((plot.name, caption, base64.b64encode(image.png).decode(), image.inches))
+    not_drawn = ""
+    if left_out := [plot.name for plot in possible if plot not in drawn]:
+        not_drawn = (
+            f"This report is large, so these figures are not drawn: {first_few(left_out)}. "
+            "Choose fewer runs with --where, or add --all-figures."
+        )
+        print(f"\n{not_drawn}")
 
     source = files(__package__).joinpath("page.html").read_text("utf-8")
-    page = jinja2.Template(source, autoescape=True, trim_blocks=True)
-    yield (
-        "index.html",
-        page.render(
-            runs=len(runs), grids=[*grids.values()], figures=figures, problems=report.problems
-        ),
+    page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        runs=sum(len(group.runs) for group in groups),
+        grids=[*grids.values()],
+        figures=figures,
+        not_drawn=not_drawn,
+        problems=report.problems,
     )
+    yield "index.html", page
 
 
-def _draw(figure: Figure) -> tuple[bytes, bytes]:
-    pdf, png = io.BytesIO(), io.BytesIO()
-    with matplotlib.rc_context(STYLE):
-        # The layout is done once here. The engine would repeat it, with a draw, for each file.
-        if engine := figure.get_layout_engine():
-            engine.execute(figure)
-        figure.set_layout_engine(None)
-        figure.savefig(pdf, format="pdf")
-        figure.savefig(png, format="png")
-    return pdf.getvalue(), png.getvalue()
+def _csv_files(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """Programs read these files, so they name methods and settings as those are typed."""
+    told = " ".join(told_notes(comparison.groups))
+    note = {"note": told} if told else {}
+    runs = pd.concat([group.runs for group in comparison.groups]).reset_index()
+    settings = settings_as_text(runs).assign(version=runs["own_version"])
+    settings = settings.loc[:, (settings != "").any()]
+    measures = runs[["folder", "seed", *measure_columns(runs)]]
+    yield "runs.csv", formats.to_csv(measures.join(settings).assign(**note))
+    for table in build_tables(comparison, Names()):
+        cells = table.cells.dropna(subset="mean").drop(columns=["rank", "contest"])
+        yield (
+            f"tables/{table.name}.csv",
+            formats.to_csv(cells.astype({"seeds": int}).assign(**note)),
+        )

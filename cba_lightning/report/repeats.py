@@ -23,11 +23,26 @@ def count_once(runs: Sequence[Run]) -> Run:
     scores = {_hash(one): one for run in runs for one in (_scores(run), *run["repeats"])}
     del scores[_hash(_scores(chosen))]
     latest = max(runs, key=lambda run: (bool(run["tuned"]), run["requested_at"]))
+    alike = [chosen, *(run for run in runs if _scores(run) == _scores(chosen))]
     return chosen | {
+        **_readouts(alike),
         "repeats": [scores[key] for key in sorted(scores)],
         "requested_at": max(run["requested_at"] for run in runs),
         "tuned": latest["tuned"],
     }
+
+
+def _readouts(runs: Sequence[Run]) -> Run:
+    """Every readout that any of these runs has, and which of them were only added later."""
+    values: dict[str, float] = {}
+    asked_in_advance = set()
+    for run in sorted(runs, key=lambda run: bool(run["rescored"])):
+        for key, value in run.items():
+            if key.startswith("readouts/") and value is not None and not math.isnan(value):
+                values.setdefault(key, value)
+                asked_in_advance |= {key.split("/")[1]}.difference(run["rescored"])
+    added = {name for run in runs for name in run["rescored"]} - asked_in_advance
+    return values | {"rescored": sorted(added)}
 
 
 def _scores(run: Run) -> dict[str, float]:

@@ -46,7 +46,8 @@ class Tuning:
 def tuning_notes(groups: Sequence[Group], names: Names) -> Iterator[str]:
     """What was tuned and where, and which groups of runs were not tuned themselves."""
     tunings = _tunings(groups)
-    methods: dict[str, dict[str, None]] = defaultdict(dict)  # By the description of their search.
+    # For the description of each search, this has the methods and the values that each one got.
+    methods: dict[str, dict[tuple[str, str], None]] = defaultdict(dict)
     carried_over, untuned = [], []
     for group in groups:
         sources = [tuning for tuning in tunings if tuning.gave_values_to(group)]
@@ -55,11 +56,14 @@ def tuning_notes(groups: Sequence[Group], names: Names) -> Iterator[str]:
             continue
         nearest = min(sources, key=lambda tuning: len(tuning.differences(group)))
         search = f"on {_benchmark(nearest, groups, names)}: {_search(nearest, names)}"
-        methods[search][names.of_method(group.settings["method"])] = None
+        values = names.describe(group.settings, nearest.over)
+        methods[search][names.of_method(group.settings["method"]), values] = None
         if nearest.differences(group):
             carried_over.append(group)
     for search, tuned in methods.items():
-        yield f"Tuned on validation images, for {', '.join(tuned)}, {search}."
+        who = ", ".join(dict.fromkeys(method for method, _ in tuned))
+        chosen = "; ".join(f"{values} for {method}" for method, values in tuned)
+        yield f"Tuned on validation images, for {who}, {search}. Chosen: {chosen}."
     if carried_over:
         yield f"Not tuned, but given those values: {name_some(carried_over, groups, names)}."
     if methods and untuned:
@@ -71,7 +75,7 @@ def _tunings(groups: Sequence[Group]) -> list[Tuning]:
     requests = [
         request
         for group in groups
-        for request in zip(group.runs["requested_at"], group.runs["tuned"], strict=True)
+        for request in zip(group.of_runs("requested_at"), group.of_runs("tuned"), strict=True)
     ]
     records: list[dict[str, Any]] = []
     for _, tuned in sorted(requests, key=lambda request: request[0], reverse=True):

@@ -5,9 +5,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
+from cba_lightning.common.errors import UserError, suggest
 from cba_lightning.runs.identity import ADDED
 
 NEWEST = "newest"
+TOLD_COLUMNS = ("own_version", "told")  # `treat_as_same` adds these to the frame.
 
 
 def versions(runs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -31,6 +35,43 @@ def versions(runs: Sequence[Mapping[str, Any]]) -> list[str]:
             digest = hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()
             found[index] = f"older-{digest[:6]}"
     return found
+
+
+def treat_as_same(runs: pd.DataFrame, claims: Sequence[str]) -> pd.DataFrame:
+    """Give one name to the versions that the user says are the same.
+
+    `own_version` keeps each run's real version. `told` lists the claims that concern the run, as
+    sentences for the report.
+
+    Args:
+        runs: The frame.
+        claims: Each is a method, for all its versions, or "method=version,version".
+    """
+    runs = runs.assign(own_version=runs["version"], told=[()] * len(runs))
+    for claim in dict.fromkeys(claims):
+        method, _, listed = claim.partition("=")
+        of_method = (runs["method"] == method) | (runs["method.name"] == method)
+        if not of_method.any():
+            hint = suggest(method, runs["method"])
+            raise UserError(f"--same-versions: {method} has no runs here. {hint}")
+        known = sorted(set(runs["own_version"][of_method]))
+        same = sorted(set(listed.split(","))) if listed else known
+        if len(same) < 2 or not set(same) <= set(known):
+            raise UserError(
+                f"--same-versions {claim} must name at least two versions of {method}. "
+                f"Its runs have: {', '.join(known)}."
+            )
+        # An earlier claim may have joined one of these versions to a further one.
+        joined = set(runs["version"][of_method & runs["own_version"].isin(same)])
+        concerned = of_method & runs["version"].isin(joined)
+        runs.loc[concerned, "version"] = min(joined)  # `NEWEST` sorts before "older-...".
+        sentence = (
+            f"The report was told that these versions of {method} are the same, and did not check "
+            f"it: {', '.join(same)}."
+        )
+        pairs = zip(runs["told"], concerned, strict=True)
+        runs["told"] = [(*told, sentence) if is_in else told for told, is_in in pairs]
+    return runs
 
 
 def _recency(run: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:

@@ -9,6 +9,10 @@ import pytest
 from cba_lightning import compose
 from cba_lightning.config.resolve import resolve
 from cba_lightning.report.__main__ import main
+from cba_lightning.report.collect import collect
+from cba_lightning.report.figures import plots
+from cba_lightning.report.grouping import arrange, pool
+from cba_lightning.report.names import Names
 from tests.support import train
 
 
@@ -50,3 +54,19 @@ def cells(monkeypatch):
         return {(row["row"], row["gain_over"], row["column"]): row for row in rows}
 
     return cells
+
+
+def figures(names=None):
+    """The report's plots of `runs`, by name. None is drawn until its `draw` is called."""
+    groups = arrange(pool(collect([Path("runs")])[0]))
+    return {plot.name: plot for plot in plots(groups, names or Names())}
+
+
+def lines(plot):
+    """Draws the plot, and returns its lines by their labels in the legends."""
+    return {
+        text.get_text(): line
+        for axes in plot.draw().axes
+        if axes.get_legend()
+        for text, line in zip(axes.get_legend().texts, axes.lines, strict=True)
+    }

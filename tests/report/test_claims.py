@@ -7,14 +7,12 @@ import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from cba_lightning import load_results
-from cba_lightning.report.collect import collect
-from cba_lightning.report.figures import plots
-from cba_lightning.report.grouping import arrange, pool
-from cba_lightning.report.names import Names
 from cba_lightning.runs.run_folder import RunFolder
+from tests.report.conftest import figures, lines
 from tests.support import ROOT, train
 
 
@@ -37,6 +35,49 @@ def test_only_a_methods_newest_version_is_shown_unless_all_are_asked_for(add, ce
     assert [("version=older" in labels[mean]) for mean in ("10.0", "19.0", "77.0", "50.0")] == [
         *(False, False, True, True)
     ]
+
+
+def test_versions_are_pooled_on_request_and_every_format_says_so(add, cells, capsys):
+    add("method=er", {0: 10.0}, code={"mine": "a"}, finished_at="2026-01-01")
+    add("method=er", {1: 90.0}, code={"mine": "b"}, finished_at="2026-01-02")
+    add("method=er", {2: 20.0}, code={"mine": "c"}, finished_at="2026-01-03")
+    first, second, _ = load_results()["version"]
+    assert [*means(cells("--same-versions", "er")).values()] == [40]
+    assert [*means(cells("--same-versions", f"er={first},newest", "--bare")).values()] == [15]
+
+    told = f"told that these versions of er are the same, and did not check it: newest, {first}."
+    files = [file for file in Path("report").rglob("[!.]*.*") if file.name != "all.tex"]
+    assert {file.suffix for file in files} == {".csv", ".html", ".md", ".tex"}
+    assert [file.name for file in files if told not in file.read_text()] == []
+    assert told in capsys.readouterr().out
+    assert "left out: 1 of the runs" in summary()
+    assert sorted(pd.read_csv("report/runs.csv")["version"]) == ["newest", first]
+
+    two_older = cells("--same-versions", f"er={first},{second}", "--all-versions")
+    assert sorted(means(two_older).values()) == [20, 50]
+    for claim, message in {"err": "Did you mean er", "er=newest,old": f"have: .*{second}"}.items():
+        with pytest.raises(SystemExit, match=message):
+            cells("--same-versions", claim)
+
+
+def test_versions_that_were_called_the_same_but_disagree_on_a_seed_are_exposed(add, cells):
+    add("method=er", [10.0], code={"mine": "a"}, finished_at="2026-01-01")
+    add("method=er", [20.0], code={"mine": "b"}, finished_at="2026-01-02")
+    assert [row["seeds"] for row in cells("--same-versions", "er").values()] == ["1"]
+    assert "Seed 0 of ER was run more than once, with different scores" in summary()
+
+
+def test_further_readouts_make_no_second_row_and_none_is_lost(add, cells):
+    def readouts(**accuracies):
+        rows = {"fm": None, "accuracy_matrix": MATRIX}
+        return {name: {"acc": acc, **rows} for name, acc in accuracies.items()}
+
+    add("method=er", {0: 10.0}, readouts=readouts(own=10, kernel=30), rescored={"kernel": {}})
+    add("method=er eval.readouts=[average]", [10.0, 12.0], readouts=readouts(own=10, average=20))
+    assert [(row["row"], row["seeds"]) for row in cells().values()] == [("er", "2")]
+    table = Path("report/tables/readouts-1.md").read_text()
+    assert "| ER | 10.00 ± 0.00 (n=2) | 20.00 ± 0.00 (n=2) | 30.00 (n=1) |" in table
+    assert "Added after training: kernel." in table
 
 
 def test_a_corrected_built_in_method_replaces_its_earlier_runs(add, cells):
@@ -180,11 +221,9 @@ def test_peak_memory_is_shown_only_if_it_is_the_runs_own_and_compared_on_one_dev
 
 def anytime_figure():
     """Its caption, and the points of each curve."""
-    plot = next(plots(arrange(pool(collect([Path("runs")])[0])), Names()))
-    (axes,) = plot.figure.axes
-    labels = [text.get_text() for text in axes.get_legend().texts]
-    curves = [dict(line.get_xydata().tolist()) for line in axes.lines[-len(labels) :]]
-    return plot.caption, dict(zip(labels, curves, strict=True))
+    plot = figures()["anytime-1"]
+    curves = {label: dict(line.get_xydata().tolist()) for label, line in lines(plot).items()}
+    return plot.caption, curves
 
 
 def test_an_anytime_curve_has_each_tasks_end_and_no_method_vanishes(tiny):
@@ -197,6 +236,9 @@ def test_an_anytime_curve_has_each_tasks_end_and_no_method_vanishes(tiny):
         rows = (result.readouts or {"own": vars(result)})["own"]["accuracy_matrix"]
         ends = [curves[method][images] for images in result.task_ends]
         assert ends == pytest.approx([sum(row) / len(row) for row in rows])
+    after_each_task = lines(figures()["accuracy-1"])
+    for method, result in results.items():
+        assert after_each_task[method].get_xydata()[-1] == pytest.approx([3, result.acc])
     assert curves["er"][8] == results["er"].anytime[0]["acc"]
     assert "Scored at the ends of tasks only: icarl." in caption
     assert "Drawn without the readout that gives its ACC: der." in caption
@@ -263,4 +305,5 @@ def test_a_record_of_tuning_from_release_0_2_still_says_where(add, cells):
         file.write_text(json.dumps(content))
     cells()
     assert "for ER, on folder, 50 slots: optimizer.lr among 0.03, 0.1, in 2 trials." in summary()
+    assert "Chosen: optimizer.lr=0.03 for ER." in summary()
     assert "Not tuned, but given those values: all on photos, 100 slots." in summary()

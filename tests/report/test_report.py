@@ -6,18 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
 from cba_lightning import load_results
-from cba_lightning.report import formats
 from cba_lightning.report.__main__ import main
 from cba_lightning.report.collect import collect
-from cba_lightning.report.drawing import heat_maps
-from cba_lightning.report.figures import plots
-from cba_lightning.report.grouping import arrange, pool
-from cba_lightning.report.names import Names
+from cba_lightning.report.grouping import pool
 from cba_lightning.report.published import published
 
 ODD_NAMES = ["<b>x</b>", "=1+1", "a_b&c%", "[$x^2$]|\\é猫"]
@@ -113,11 +108,6 @@ def test_a_report_replaces_only_what_a_report_wrote(add, cells):
     assert Path("report/tables/mine.tex").read_text() == "mine"
 
 
-def test_a_true_zero_is_printed_in_a_matrix():
-    figure = heat_maps([("", np.array([[0.0, np.nan], [0.4, 50]]), ["1", "2"])], "", "", "")
-    assert [text.get_text() for text in figure.axes[0].texts] == ["0", "0", "50"]
-
-
 def test_a_label_has_what_tells_a_methods_rows_apart_and_a_table_has_the_rest(add, cells):
     for overrides in ("method=er optimizer=adam", "method=rar", "method=rar optimizer.lr=0.1"):
         add(overrides, [10.0])
@@ -178,6 +168,15 @@ def test_a_figure_that_was_not_stored_shows_a_dash(add, cells, template):
     assert "| ER | 10.00 | - | - | - |\n| DER++ | **20.00** | 7.00 | 3.00 | - |" in notes()
 
 
+def test_bytes_are_shown_where_they_are_stored_or_certain(add, cells):
+    add("method=er", [10.0], cost={"buffer_bytes": 15_400_000, "model_bytes": 44_900_000})
+    add("method=der", [10.0], cost={})
+    add("method=sgd", [10.0], cost={})
+    cells("--metrics", "buffer_bytes,model_bytes", "--columns", "data")
+    assert "| ER | 15.40 | 44.90 |\n| DER++ | - | - |\n| SGD | 0 | - |" in notes()
+    assert "| Buffer MB | Model MB |" in Path("report/tables/cost-1.md").read_text()
+
+
 def test_the_frame_has_a_row_for_each_run(add):
     add("method=er optimizer.lr=0.1", [10.0, 12.0])
     add("method=der_cba buffer=200", [20.0])
@@ -187,28 +186,6 @@ def test_the_frame_has_a_row_for_each_run(add):
     assert frame["method.logit_weight"].isna().tolist() == [True, True, False]
     Path("empty").mkdir()
     assert load_results("empty")["acc"].empty
-
-
-def test_each_swept_number_has_a_figure_and_the_curves_have_the_tasks_ends(add, template):
-    for rate, accuracies in {0.01: [10.0, 12.0], 0.1: [30.0, 32.0]}.items():
-        for method in ("er", "der"):
-            add(f"method={method} optimizer.lr={rate}", accuracies)
-    figures = {p.name: p.figure for p in plots(arrange(pool(load_results())), Names(papers=True))}
-    (axes,) = figures["optimizer.lr-1"].axes
-    assert [line.get_xydata().tolist() for line in axes.lines] == [[[0.01, 11], [0.1, 31]]] * 2
-    assert [text.get_text() for text in axes.get_legend().texts] == ["ER", "DER++"]
-    assert [line.get_xdata()[0] for line in figures["anytime-1"].axes[0].lines[:2]] == [20, 40]
-    point = figures["cost-1"].axes[0].lines[0].get_xydata()
-    assert point.tolist() == [[template.cost["flops"] / 1e12, 31]]
-
-
-def test_a_random_search_gets_a_point_for_each_trial(add):
-    for rate, momentum, acc in [(0.02, 0.3, 10.0), (0.005, 0.8, 20.0)]:
-        add(f"method=er optimizer.lr={rate} optimizer.momentum={momentum}", [acc])
-    figures = {p.name: p.figure for p in plots(arrange(pool(load_results())), Names())}
-    (points,) = figures["optimizer.lr-1"].axes[0].lines
-    assert points.get_xydata().tolist() == [[0.005, 20], [0.02, 10]]
-    assert (points.get_linestyle(), "optimizer.momentum-1" in figures) == ("None", True)
 
 
 def test_a_class_order_that_follows_the_seed_is_pooled(add):
@@ -234,11 +211,54 @@ def test_filters_rows_columns_and_baseline(add, cells):
     for arguments, message in [
         (["--where", "bufer=1"], "Did you mean buffer"),
         (["--where", "buffer=1"], "No run has buffer=1"),
-        (["--baseline", "ER"], "Did you mean er"),
+        (["--baseline", "err"], "not a row of this table.*\n  ER\n  DER"),
         (["--metrics", "ACC"], "Did you mean acc"),
     ]:
         with pytest.raises(SystemExit, match=message):
             cells(*arguments)
+
+
+def gains(table):
+    return {(row, over): float(cell["mean"]) for (row, over, _), cell in table.items() if over}
+
+
+def test_any_row_can_be_the_baseline(add, cells):
+    add("method=er", [10.0])
+    add("method=er optimizer.lr=0.1", [20.0])
+    add("method=der", [50.0])
+    usual, tuned = (f"er (optimizer.lr={rate})" for rate in (0.03, 0.1))
+    expected = {(usual, tuned): -10, ("der", tuned): 30}
+    assert gains(cells("--baseline", tuned)) == expected
+    assert gains(cells("--baseline", "ER (lr=0.1)", "--names", "optimizer.lr=lr")) == expected
+    assert gains(cells("--baseline", "er")) == {("der", usual): 40}
+    by_rate = cells("--rows", "method,optimizer.lr", "--baseline", "ER, optimizer.lr=0.1")
+    assert gains(by_rate)["der, optimizer.lr=0.03", "er, optimizer.lr=0.1"] == 30
+
+    add("method=rar optimizer.lr=0.5", [60.0])
+    with pytest.raises(SystemExit, match=r"ambiguous.*\n  ER .*=0.03\)\n  ER .*=0.1\)$"):
+        cells("--baseline", "er")
+    with pytest.raises(SystemExit, match=r"ambiguous.*\n  rar\n  Ours$"):
+        cells("--baseline", "rar", "--names", "der=rar", "rar=Ours")
+
+
+def test_cba_is_paired_with_its_method_at_the_same_buffer_size_alone(add, cells):
+    def add_run(name, slots, acc, cba=False):
+        file = add(f"method=er cba.enabled={cba}", [acc], a_auc=acc, a_last=acc) / "result.json"
+        content = json.loads(file.read_text())
+        content["config"]["method"]["name"], content["config"]["buffer"] = name, slots
+        file.write_text(json.dumps(content))
+
+    for name in ("l2p", "singleprompt"):
+        add_run(name, 0, 10.0)
+        add_run(name, 500, 50.0, cba=True)
+    add_run("l2p", 500, 48.0)
+    assert gains(cells()) == {("l2p_cba", "l2p"): 2}
+    labels = [line.split(" | ")[0] for line in notes().splitlines() if line.startswith("|")][2:]
+    rows = ("L2P", "L2P-CBA", "Gain over L2P", "SinglePrompt", "SinglePrompt-CBA")
+    assert labels == [f"| {row}" for row in rows]
+    assert notes().index("no buffer: A_AUC") < notes().index("500 slots: A_AUC")
+    assert gains(cells("--baseline", "SinglePrompt"))["singleprompt_cba", "singleprompt"] == 40
+    assert "With another buffer size than the baseline: " in notes()
 
 
 SURVEY = "protocol=mai stream.tasks=20 stream.class_order=seed"
@@ -386,11 +406,12 @@ def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
     page = Page((odd_report / "index.html").read_text())
     assert set(ODD_NAMES) <= set(page.texts)
     assert not page.tags & {"b", "script", "link"}
-    names = [f"{kind}-{n}" for kind in ("anytime", "cost", "matrices", "confusion") for n in (1, 2)]
+    kinds = ("accuracy", "anytime", "cost", "matrices", "confusion")
+    names = [f"{kind}-{n}" for kind in kinds for n in (1, 2)]
     for name in [*names, "buffer-1"]:
         assert (odd_report / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (odd_report / f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
-    assert [link[:10] for link in page.links if link[0] != "#"] == ["data:image"] * 9
+    assert [link[:10] for link in page.links if link[0] != "#"] == ["data:image"] * 11
     for file in odd_report.rglob("*.csv"):
         with file.open(newline="") as opened:
             cells = [cell for row in csv.reader(opened) for cell in row]
@@ -401,20 +422,21 @@ def test_names_stay_text_and_the_page_holds_every_figure(odd_report):
     (odd_report / "figures/mine.png").touch()
     main(["runs", "--where", "buffer=200"])
     left = {file.stem for file in odd_report.glob("figures/*")}
-    assert left == {"anytime-1", "cost-1", "matrices-1", "confusion-1", "mine"}
+    assert left == {"mine", *(f"{kind}-1" for kind in kinds)}
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
 @pytest.mark.usefixtures("cells")
 @pytest.mark.slow
 def test_latex_compiles(odd_report):
-    assert formats.escape_latex("a_b&c%") in (odd_report / "tables/summary.tex").read_text()
+    assert r"a\_b\&c\%" in (odd_report / "tables/summary.tex").read_text()
     compiler = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     done = subprocess.run(compiler, cwd=odd_report / "tables", capture_output=True)
     assert done.returncode == 0, done.stdout.decode(errors="replace")
 
 
 @pytest.mark.slow
-def test_the_report_imports_no_torch():
-    script = "import sys, cba_lightning.report.__main__; sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize(("module", "heavy"), [("__main__", "pandas"), ("command", "torch")])
+def test_the_parser_imports_no_pandas_and_the_report_no_torch(module, heavy):
+    script = f"import sys, cba_lightning.report.{module}; sys.exit('{heavy}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

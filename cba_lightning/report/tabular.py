@@ -1,0 +1,194 @@
+"""One LaTeX tabular, and an estimate of how wide it will be.
+
+The estimate is for a document in 10 pt Computer Modern. Times is narrower.
+"""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby, zip_longest
+
+from cba_lightning.report.formats import Grid, Text
+
+_ESCAPES = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*`"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "†": r"\dag{}",
+}
+# Roughly how wide characters are, as a share of the type's size.
+_WIDTHS = {
+    **dict.fromkeys(" .,:;()[]-fijlrtI", 0.36),
+    **dict.fromkeys("ABCDEFGHKLNOPQRSTUVXYZ_w", 0.77),
+    **dict.fromkeys("MWm+±=%\N{EM SPACE}", 0.9),
+}
+_OTHER_WIDTH = 0.54
+_GAIN_INDENT = "\N{EM SPACE}"
+
+Line = list[Text]  # One line of print. A row of the table may take several.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How tightly a table is set.
+
+    Attributes:
+        compact: Whether it has small type and narrow padding, and wraps its headings.
+        longest_line: The most characters in one line of a cell.
+        stacked: Whether what follows a value, such as its standard deviation, goes under it.
+    """
+
+    compact: bool = False
+    longest_line: int = 10_000
+    stacked: bool = False
+
+    @property
+    def padding(self) -> int:
+        """The points on each side of a cell. LaTeX's default is 6."""
+        return 3 if self.compact else 6
+
+
+@dataclass(frozen=True)
+class Tabular:
+    """Its LaTeX, its estimated width in points, and its number of lines of print."""
+
+    source: str
+    width: float
+    lines: int
+
+
+def tabular(grid: Grid, columns: Sequence[int], layout: Layout) -> Tabular:
+    """The grid's labels with these of its columns. A row with nothing in them is left out."""
+    shown = [*range(grid.label_columns), *columns]
+    is_whole = len(shown) == len(grid.header)
+    header = _header([grid.header[column] for column in shown], layout)
+    rows = [
+        _row([row[column] for column in shown], is_gain, layout)
+        for row, is_gain in zip(grid.rows, grid.is_gain, strict=True)
+        if is_whole or any(row[column].value != "-" for column in columns)
+    ]
+    lines = [*header, *(line for row in rows for line in row)]
+    widths = [
+        max(_width(cell, layout) for cell in cells) + 2 * layout.padding
+        for cells in zip(*lines, strict=True)
+    ]
+    headings = grid.headings
+    spans, rules, width = _spans([headings[column] for column in shown], widths, layout)
+    row_gap = "\n\\addlinespace[2pt]\n" if layout.stacked else "\n"
+    source = [
+        rf"\begin{{tabular}}{{{'l' * grid.label_columns}{'r' * len(columns)}}}",
+        r"\toprule",
+        *spans,
+        *rules,
+        *map(_source, header),
+        r"\midrule",
+        row_gap.join("\n".join(map(_source, row)) for row in rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return Tabular("\n".join(source), width, len(spans) + len(lines))
+
+
+def escape(text: str) -> str:
+    def escape_one(character: str) -> str:
+        if character in _ESCAPES:
+            return _ESCAPES[character]
+        accented = character < "\u0180" and unicodedata.normalize("NFD", character)[0].isascii()
+        if character.isprintable() and (accented or character in "ßæÆøØłŁœŒ"):
+            return character
+        return f"(U+{ord(character):04X})"  # pdfLaTeX would stop at it.
+
+    escaped = "".join(map(escape_one, unicodedata.normalize("NFC", text)))
+    return re.sub("-(?=-)", "-{}", escaped)  # LaTeX would join two hyphens into a dash.
+
+
+def _header(titles: Sequence[str], layout: Layout) -> list[Line]:
+    length = 9 if layout.compact else layout.longest_line
+    wrapped = [textwrap.wrap(title, length, break_long_words=False) for title in titles]
+    return [[*map(Text, line)] for line in _bottom_aligned(wrapped)]
+
+
+def _row(cells: Sequence[Text], is_gain: bool, layout: Layout) -> list[Line]:
+    columns = []
+    for cell in cells:
+        if cell.extras and layout.stacked:
+            value = Text(cell.value, bold=cell.bold)
+            columns.append([value, *(Text("", (extra,)) for extra in cell.extras)])
+        elif len(cell.value) > layout.longest_line:
+            columns.append([*map(Text, textwrap.wrap(cell.value, layout.longest_line))])
+        else:
+            columns.append([cell])
+    if is_gain:
+        columns[0] = [Text(_GAIN_INDENT + part.value) for part in columns[0]]
+    return [[*line] for line in zip_longest(*columns, fillvalue=Text(""))]
+
+
+def _spans(
+    headings: Sequence[str], widths: Sequence[float], layout: Layout
+) -> tuple[list[str], list[str], float]:
+    """The lines of headings above groups of columns, their rules, and the table's width."""
+    wrapped, counts, rules, total, start = [], [], [], 0.0, 0
+    for heading, members in groupby(headings):
+        count = len([*members])
+        room, parts = sum(widths[start : start + count]) - 2 * layout.padding, [heading]
+        if layout.compact and _width(Text(heading), layout) > room:
+            parts = [*_wrap_at_commas(heading, layout.longest_line)]
+        total += max(room, *(_width(Text(part), layout) for part in parts)) + 2 * layout.padding
+        wrapped.append(parts)
+        counts.append(count)
+        if heading:
+            rules.append(rf"\cmidrule(lr){{{start + 1}-{start + count}}}")
+        start += count
+    lines = []
+    for line in _bottom_aligned(wrapped) if rules else ():
+        cells = [
+            rf"\multicolumn{{{count}}}{{c}}{{{escape(text)}}}" if text else " & " * (count - 1)
+            for text, count in zip(line, counts, strict=True)
+        ]
+        lines.append(" & ".join(cells) + r" \\")
+    return lines, rules, total
+
+
+def _wrap_at_commas(heading: str, length: int) -> Iterator[str]:
+    for part in re.split("(?<=,) ", heading):
+        yield from textwrap.wrap(part, length)
+
+
+def _bottom_aligned(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    return [*zip_longest(*map(reversed, columns), fillvalue="")][::-1]
+
+
+def _source(line: Line) -> str:
+    return " & ".join(map(_cell_source, line)) + r" \\"
+
+
+@cache
+def _cell_source(cell: Text) -> str:
+    value, rest = (
+        re.sub(r"(?<![\w.])-(?=\d)", "$-$", escape(part))
+        for part in (cell.value.removeprefix(_GAIN_INDENT), cell.rest)
+    )
+    if cell.value == "-":
+        return "--"
+    if cell.value.startswith(_GAIN_INDENT):
+        return rf"\quad {value}"
+    return (rf"\textbf{{{value}}}" if cell.bold else value) + (rest and rf"{{\scriptsize{rest}}}")
+
+
+@cache
+def _width(cell: Text, layout: Layout) -> float:
+    def ems(text: str) -> float:
+        return sum(_WIDTHS.get(character, _OTHER_WIDTH) for character in text)
+
+    size = (8 if layout.compact else 10) * (1.15 if cell.bold else 1)
+    # Computer Modern's 7 pt letters are as wide as 7.4 pt ones would be if they were only scaled.
+    return size * ems(cell.value) + 7.4 * ems(cell.rest if cell.value else cell.rest.lstrip())

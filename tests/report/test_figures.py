@@ -1,0 +1,107 @@
+"""What the report's figures show."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cba_lightning.report.__main__ import main
+from cba_lightning.report.drawing import heat_maps
+from cba_lightning.report.names import Names
+from cba_lightning.report.palette import looks
+from tests.report.conftest import figures, lines
+
+MATRIX = [[90.0], [40.0, 80.0], [10.0, 20.0, 60.0]]
+
+
+def points(plot):
+    return {label: line.get_xydata().tolist() for label, line in lines(plot).items()}
+
+
+def test_accuracy_after_each_task_is_a_mean_over_the_tasks_so_far_and_the_seeds(add):
+    add("method=er", {0: 30.0}, accuracy_matrix=MATRIX)
+    add("method=er", {1: 50.0}, accuracy_matrix=[[70.0], [80.0, 80.0], [50.0, 50.0, 50.0]])
+    add("method=der", [30.0], accuracy_matrix=MATRIX[-1:], task_ends=[60])
+    add("method=rar", [30.0], accuracy_matrix=MATRIX, task_ends=[10, 20, 30, 40])
+    plot = figures()["accuracy-1"]
+    assert points(plot) == {"er": [[1, 80], [2, 70], [3, 40]], "der": [[3, 30]], "rar": [[4, 30]]}
+    assert "Only the final accuracy is shown for: der; rar." in plot.caption
+
+
+def test_the_curve_behind_a_auc(add):
+    add("method=der", [10.0])
+    assert "a_auc-1" not in figures()
+    add("method=er", {0: 10.0}, a_auc=60.0, seen_curve=[[16, 80.0], [32, 40.0]])
+    add("method=er", {1: 10.0}, a_auc=40.0, seen_curve=[[16, 60.0], [32, 20.0]])
+    plot = figures()["a_auc-1"]
+    assert points(plot) == {"er": [[16, 70], [32, 30]]}
+    assert "These have no such curve: der." in plot.caption
+
+
+def test_ten_methods_share_a_panel_and_each_keeps_its_look_in_every_figure(add):
+    methods = ["er", "er_cba", "der", *(f"er method.name=mine{n}" for n in range(7))]
+    for method in methods:
+        add(f"method={method}", [10.0])
+    for method in methods[2::3]:
+        add(f"method={method} buffer=200", [10.0])
+    plots = figures()
+    assert len(plots["accuracy-2"].draw().axes) == 1
+
+    def looks_in(name):
+        drawn = lines(plots[name])
+        return {label: (line.get_color(), line.get_marker()) for label, line in drawn.items()}
+
+    of_all = looks_in("accuracy-2")
+    assert [len(set(values)) for values in zip(*of_all.values(), strict=True)] == [10, 10]
+    for name in ("accuracy-1", "anytime-1", "buffer-1"):
+        assert looks_in(name).items() <= of_all.items()
+
+    add("method=rar", [10.0])
+    assert [len(axes.lines) for axes in figures()["accuracy-2"].draw().axes] == [6, 5]
+
+
+def test_a_built_in_method_has_the_same_look_in_another_report():
+    def look_of_der(*methods):
+        return looks(methods, {method: method for method in methods})["der"]
+
+    assert look_of_der("der") == look_of_der("a", "b", "c", "er", "er_cba", "mir", "der")
+
+
+def test_each_swept_number_has_a_figure_and_the_curves_have_the_tasks_ends(add, template):
+    for rate, accuracies in {0.01: [10.0, 12.0], 0.1: [30.0, 32.0]}.items():
+        for method in ("er", "der"):
+            add(f"method={method} optimizer.lr={rate}", accuracies)
+    plots, curve = figures(Names(papers=True)), [[0.01, 11], [0.1, 31]]
+    assert points(plots["optimizer.lr-1"]) == {"ER": curve, "DER++": curve}
+    boundaries = plots["anytime-1"].draw().axes[0].collections[0].get_segments()
+    assert [segment[0, 0] for segment in boundaries] == [20, 40]
+    assert points(plots["cost-1"])["ER (optimizer.lr=0.1)"] == [[template.cost["flops"] / 1e12, 31]]
+
+
+def test_a_random_search_gets_a_point_for_each_trial(add):
+    for rate, momentum, acc in [(0.02, 0.3, 10.0), (0.005, 0.8, 20.0)]:
+        add(f"method=er optimizer.lr={rate} optimizer.momentum={momentum}", [acc])
+    plots = figures()
+    (trials,) = lines(plots["optimizer.lr-1"]).values()
+    assert trials.get_xydata().tolist() == [[0.005, 20], [0.02, 10]]
+    assert (trials.get_linestyle(), "optimizer.momentum-1" in plots) == ("None", True)
+
+
+def test_a_true_zero_is_printed_in_a_matrix():
+    figure = heat_maps([("", np.array([[0.0, np.nan], [0.4, 50]]), ["1", "2"])], "", "", "")
+    assert [text.get_text() for text in figure.axes[0].texts] == ["0", "0", "50"]
+
+
+@pytest.mark.slow
+def test_a_large_report_says_which_figures_it_left_out(add, monkeypatch, capsys):
+    monkeypatch.setattr("cba_lightning.report.figures._MOST_WORK", 2.5)
+    add("method=er", {0: 10.0}, code={"mine": "a"})
+    add("method=er", {1: 10.0}, code={"mine": "b"})
+    main(["runs", "--same-versions", "er"])
+    assert {file.stem for file in Path("report/figures").iterdir()} == {"accuracy-1", "anytime-1"}
+    for text in (capsys.readouterr().out, Path("report/index.html").read_text()):
+        assert "not drawn: cost-1; matrices-1; confusion-1." in text
+    for file in Path("report/figures").iterdir():
+        assert b"told that these versions of er are the same" in file.read_bytes()
+    main(["runs", "--all-figures"])
+    assert len([*Path("report/figures").glob("*.pdf")]) == 5
