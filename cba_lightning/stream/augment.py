@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cba_lightning.datasets.origin import copied_from
+from cba_lightning.datasets.origin import concatenated, copied_from
 from cba_lightning.device.transfer import to_device
 
 # It maps uint8 images (B, 3, H, W) to new ones, of the same size or of the backbone's input size.
@@ -60,4 +59,4 @@ def resized(images: Tensor, side: int) -> Tensor:
 def join_images(*batches: Tensor) -> Tensor:
     """Concatenate batches of images. If an augmentation has enlarged some, enlarge the others."""
     side = max(images.shape[-1] for images in batches)
-    return torch.cat([resized(images, side) for images in batches])
+    return concatenated([resized(images, side) for images in batches])
