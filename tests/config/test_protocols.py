@@ -33,7 +33,11 @@ PAPERS = {
     "ocm": ("adam", 1e-3, [0.9, 0.99], 1e-4, "crop_grey", True, "shared_cifar", "label", *LATER),
     "onpro": ("adam", 5e-4, [0.9, 0.99], 1e-4, "crop_grey", True, "shared_cifar", "label", *LATER),
 }
-SHORTER = {"bic": ["method.correction_epochs=1"], "lucir": ["method.tuning_epochs=1"]}
+SHORTER = {
+    "bic": ["method.correction_epochs=1"],
+    "lucir": ["method.tuning_epochs=1"],
+    "gdumb": ["method.epochs=1"],
+}
 
 
 def settings(overrides):
@@ -110,8 +114,8 @@ def test_any_method_runs_under_the_other_protocols(tiny, name):
     data = [one for one in tiny if one.startswith(("data", "wandb", "device", "precision"))]
     small = ("backbone.width=2", "stream.tasks=2", "replay.batch_size=2", "buffer=12")
     for protocol in ("mai", "ocm"):
-        chosen = (f"method={name}", f"protocol={protocol}", *SHORTER.get(name, []))
-        assert train(*data, *small, *chosen).config["protocol"] == protocol
+        chosen = with_method(name, *data, *small, f"protocol={protocol}", *SHORTER.get(name, []))
+        assert train(*chosen).config["protocol"] == protocol
 
 
 @pytest.mark.parametrize(

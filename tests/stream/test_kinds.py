@@ -30,6 +30,7 @@ from tests.support import (
     outcome,
     signal_after,
     train,
+    with_method,
 )
 
 KINDS = st.one_of(
@@ -167,12 +168,12 @@ def streams(tiny):
 @pytest.mark.parametrize("name", METHOD_CLASSES)
 def test_each_method_runs_on_each_stream_or_is_refused_with_the_reason(streams, name):
     for kind, settings in streams.items():
-        settings = (*settings, "eval.every=0", "keep_state=false")
+        settings = with_method(name, *settings, "eval.every=0", "keep_state=false")
         if name in ("ssil", "icarl", "lucir", "bic") and kind in ("si_blurry", "domains"):
             with pytest.raises(UserError, match="assume that each class comes in one task"):
-                train(*settings, f"method={name}")
+                train(*settings)
             continue
-        result = train(*settings, f"method={name}")
+        result = train(*settings)
         assert len(result.accuracy_matrix[-1]) == len(result.classes_per_task)
         assert load_classifier(result.folder).classes == result.classes
         assert any("cba/outer_loss" in row for row in result.curves) == name.endswith("_cba")

@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from cba_lightning.stream.strong import Strong, as_plan, transformed
-from tests.support import METHODS, assembled, fit
+from tests.support import METHODS, assembled, fit, with_method
 
 JITTER = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 
@@ -64,7 +64,7 @@ OTHERWISE = ("gsa", "gsa_mkd", "ccl_dc", "gdumb")
 @pytest.mark.slow
 def test_every_method_takes_the_chosen_augmentation(tiny, name):
     def share_of_untouched_images(augment):
-        learner, data = assembled(*tiny, f"method={name}", f"augment={augment}")
+        learner, data = assembled(*with_method(name, *tiny, f"augment={augment}"))
         originals = {image.numpy().tobytes() for image in data.train.load()[0]}
         untouched, real = [], learner.model.encode_apart
 
