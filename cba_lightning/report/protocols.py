@@ -13,11 +13,13 @@ from cba_lightning.report.grouping import USUAL_VALUES, Group
 # A protocol prescribes these parts with all their arguments, and these single settings.
 _PARTS = ("backbone", "optimizer", "scheduler", "augment", "memory", "replay")
 _SETTINGS = (
-    *("normalize", "grad_clip", "cba.batch_size"),
+    *("normalize", "normalize_by_weights", "mask", "grad_clip", "cba.batch_size"),
     *("stream.batch_size", "stream.epochs", "stream.updates"),
 )
 # It prescribes these only for the usual stream of a published dataset.
 _SPLIT = ("stream.tasks", "stream.class_order", "stream.drop_last")
+# A protocol that chooses the Si-Blurry stream prescribes these too, and the images' size.
+_SI_BLURRY = ("stream.blur", "stream.disjoint", "stream.fixed_sizes")
 
 
 @cache
@@ -35,9 +37,11 @@ def departures(group: Group) -> list[str]:
         return []  # The file of a user's own protocol is not among the results.
     if is_own and protocol == USUAL_VALUES["protocol"]:
         return []  # Nobody asked for a protocol, and the table names none.
-    prescribed = settings_given(f"protocol={protocol}", "method=er_cba", *_dataset(config))
-    has_usual_split = not is_own and settings["stream.name"] == USUAL_VALUES["stream.name"]
-    covered = (*_SETTINGS, *_SPLIT) if has_usual_split else _SETTINGS
+    prescribed = _prescribed(protocol, config)
+    has_its_stream = settings["stream.name"] == prescribed["stream.name"]
+    covered = [*_SETTINGS, *(_SPLIT if has_its_stream and not is_own else ())]
+    if prescribed["stream.name"] == "si_blurry":
+        covered += ["data.size", *(_SI_BLURRY if has_its_stream else ["stream._target_"])]
 
     found = []
     for key, value in settings.items():
@@ -52,6 +56,11 @@ def departures(group: Group) -> list[str]:
     return sorted(found, key=lambda key: key.removesuffix(".name"))
 
 
-def _dataset(config: dict[str, Any]) -> list[str]:
-    """Overrides that choose the run's dataset if it is published. Its files are not opened."""
-    return [] if is_own_data(config) else [f"data={config['data']['name']}", "data.root=unread"]
+def _prescribed(protocol: str, config: dict[str, Any]) -> dict[str, str]:
+    """The protocol's settings for a run's dataset and method. No file of the data is opened."""
+    data = "folder" if is_own_data(config) else config["data"]["name"]
+    # With a buffer and the adaptor, the settings of both are in effect and so are listed.
+    overrides = ["method=er_cba", "buffer=1", f"data={data}", "data.root=unread"]
+    if config["method"]["name"] == "mvp":  # protocol=flygcl gives this method another mask.
+        overrides.append("method.name=mvp")
+    return settings_given(f"protocol={protocol}", *overrides)

@@ -2,7 +2,8 @@
 
 published.csv holds Tables 6 to 10 and 12 of the supplement to Wang et al., "CBA: Improving Online
 Continual Learning via Continual Bias Adaptor" (ICCV 2023, arXiv 2308.06925). published_rivals.csv
-holds final accuracies from the other `SOURCES`.
+holds final accuracies from the other `SOURCES`. published_pretrained.csv holds A_AUC and A_last on
+a pretrained ViT-B, from one source for each of the two protocols that use it.
 """
 
 import csv
@@ -12,8 +13,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from cba_lightning.config.store import options
 from cba_lightning.report.collect import as_setting
 from cba_lightning.report.grouping import Group
+from cba_lightning.report.names import Names
 from cba_lightning.report.protocols import settings_given
 from cba_lightning.runs.identity import changes
 
@@ -22,9 +25,11 @@ from cba_lightning.runs.identity import changes
 class Source:
     """A publication that has figures.
 
-    second_hand: whether we took the figures from someone who quotes them.
-    overrides: the settings in which its runs depart from the protocol that bears its name.
-    either_way: settings that may have any value, as its runs and its code disagree on them.
+    Attributes:
+        citation: How the report names it.
+        second_hand: Whether we took the figures from someone who quotes them.
+        overrides: The settings in which its runs depart from the protocol that bears its name.
+        either_way: Settings that may have any value, because its runs and its code disagree.
     """
 
     citation: str
@@ -35,10 +40,17 @@ class Source:
 
 @dataclass(frozen=True)
 class Published:
-    """A source's figures for one group, by the frame's column or by "task 1" and so on."""
+    """What has been published for the settings of one group.
+
+    Attributes:
+        figures: The figures of its method, by the frame's column or by "task 1" and so on.
+        source: Where they come from.
+        to_beat: A sentence that gives the source's best result on the same benchmark, if any.
+    """
 
     figures: dict[str, float] = field(default_factory=dict)
     source: Source | None = None
+    to_beat: str = ""
 
 
 _SURVEY = "Mai et al., arXiv 2101.10423v4, Tables 7 and 9"
@@ -69,6 +81,28 @@ SOURCES = {
     ),
     "ccl_dc": Source("CCL-DC, arXiv 2312.00600v2, Tables 2, 3 and 6", True),
 }
+_SINGLEPROMPT = "the README of efficient-learning-lab/SinglePrompt at 665a98c"
+# The sources of published_pretrained.csv, by its columns `source` and `second_hand`.
+_PRETRAINED_SOURCES = {
+    ("singleprompt_readme", "false"): Source(_SINGLEPROMPT),
+    ("singleprompt_readme", "true"): Source(
+        f"quoted in {_SINGLEPROMPT}; MVP's own code has mask=seen and batches of 64 + 32", True
+    ),
+    ("flyprompt_notes", "true"): Source(
+        "FlyPrompt, arXiv 2602.01976, Table 1, as public reading notes quote it", True
+    ),
+}
+# Without the batch mask, the authors' code masks the classes that it has not seen.
+_WITH_SEEN_MASK = {"singleprompt": "singleprompt/no_batch_mask"}
+# These settings make up the problem, so every method must share them to compete with a paper.
+_BENCHMARK = re.compile(r"(data|backbone|stream)\.(?!updates|batch_size)")
+_IMAGES = {  # The numbers of training and test images that the papers have.
+    "cifar10": (50_000, 10_000),
+    "cifar100": (50_000, 10_000),
+    "tinyimagenet": (100_000, 10_000),
+    "imagenet_r": (24_000, 6_000),
+    "cub200": (9_430, 2_358),
+}
 _KEYS = {  # The settings that pick a cell of the CBA paper, and their columns.
     "data": "data",
     "stream.blur": "blur_percent",
@@ -84,6 +118,13 @@ _DER = {"logit_weight": 0.2, "label_weight": 0.5}
 _CONTRAST = {"temperature": 0.07, "projection_size": 128, "draw_per_class": 7}
 _MKD = {"rate": 0.01, "weight": 5.5, "temperature": 4}
 _GSA = {"mixed_weight": 2, "current_share": 22 / 64, "unweighted_steps": 5}
+_EXPERTS = {
+    "general_blocks": 2,
+    "general_length": 5,
+    "experts": 10,
+    "expert_blocks": 3,
+    "expert_length": 20,
+}
 _METHODS: dict[str, dict[str, Any]] = {  # The papers' values, where the class holds the default.
     "der": _DER,
     "rar": {**_DER, "operations": 1, "magnitude": 14},
@@ -110,6 +151,20 @@ _METHODS: dict[str, dict[str, Any]] = {  # The papers' values, where the class h
     "gsa": _GSA,
     "gsa_mkd": _GSA | _MKD,
     "ccl_dc": {"ce_weight": 0.5, "distil_weight": 2, "temperature": 4},
+    "l2p": {"length": 5, "chosen": 5},
+    "dualprompt": {**_EXPERTS, "key_weight": 1},
+    "mvp": {**_EXPERTS, "alpha": 0.5, "gamma": 2, "margin": 0.5},
+    "singleprompt": {"blocks": 5, "length": 20, "temperature": 0.1},
+    "flyprompt": {
+        "experts": 5,
+        "expert_images": None,
+        "blocks": 5,
+        "length": 20,
+        "columns": 10_000,
+        "ridge": 10_000,
+        "fast_decay": 0.9,
+        "slow_decay": 0.99,
+    },
 }
 # Table 11 gives the seconds per task and the MB on an RTX 2080 Ti, for CIFAR-10 with 200 slots.
 _COST = {
@@ -122,7 +177,13 @@ _COST = {
 
 def published(group: Group) -> Published:
     """The figures of the paper whose settings the runs have throughout, if there is one."""
-    return _of_cba(group) if group.settings["protocol"] == "cba" else _of_rivals(group)
+    match group.settings["protocol"]:
+        case "cba":
+            return _of_cba(group)
+        case "singleprompt" | "flygcl":
+            return _of_pretrained(group)
+        case _:
+            return _of_rivals(group)
 
 
 def published_cells() -> list[dict[str, str]]:
@@ -169,24 +230,73 @@ def _of_rivals(group: Group) -> Published:
     return Published()
 
 
+def _of_pretrained(group: Group) -> Published:
+    settings, keys = group.settings, ("protocol", "data", "buffer")
+    table = _rows("published_pretrained.csv")
+    cells = [row for row in table if all(row[key] == settings[key] for key in keys)]
+    # A_AUC is the mean of a curve, so it depends on how often the run was tested.
+    if not cells or settings["eval.every_images"] != "1000" or not _has_all_images(group):
+        return Published()
+    differing = _differences(group, f"buffer={settings['buffer']}")
+    if any(map(_BENCHMARK.match, differing)):
+        return Published()
+
+    method = settings["method"]
+    if (method, settings["buffer"]) == ("er", "0"):
+        method = "linear_probe"  # On a frozen backbone, ER without replay trains a head alone.
+    if method in _WITH_SEEN_MASK and settings["mask"] == "seen":
+        method, differing = _WITH_SEEN_MASK[method], differing - {"mask"}
+    to_beat = _to_beat(max(cells, key=lambda row: float(row["a_auc"])))
+    cell = next((row for row in cells if row["method"] == method), None)
+    is_same_run = not differing and settings["eval.predict"] == "null" and _has_unedited_code(group)
+    if not cell or not is_same_run:
+        return Published(to_beat=to_beat)
+    figures = {name: float(cell[name]) for name in ("a_auc", "a_last")}
+    return Published(figures, _PRETRAINED_SOURCES[cell["source"], cell["second_hand"]], to_beat)
+
+
+def _to_beat(best: dict[str, str]) -> str:
+    source, names = _PRETRAINED_SOURCES[best["source"], best["second_hand"]], Names(papers=True)
+    return (
+        f"The result to beat on {names.describe(best, ['data', 'buffer', 'protocol'])} is "
+        f"{names.of_method(best['method'])}'s: A_AUC {best['a_auc']} and A_last {best['a_last']} "
+        f"({source.citation}{'; second-hand' if source.second_hand else ''})."
+    )
+
+
 def _follows(group: Group, source: Source, free: tuple[str, ...]) -> bool:
     """Whether the group has the source's data, code and settings, but for those in `free`."""
-    settings, run = group.settings, group.runs.iloc[0]
-    choices = (f"{key}={settings[key]}" for key in ("protocol", "data", "method"))
+    return (
+        _has_all_images(group)
+        and _has_unedited_code(group)
+        and _differences(group, *source.overrides) <= {*free, *source.either_way}
+    )
+
+
+def _has_all_images(group: Group) -> bool:
+    run = group.runs.iloc[0]
+    return (run["train_images"], run["test_images"]) == _IMAGES.get(group.settings["data"])
+
+
+def _has_unedited_code(group: Group) -> bool:
+    """Whether it ran our code alone. An edited file has a digest in place of a version."""
+    return all(re.fullmatch(r"v\d+", one) for one in group.runs.iloc[0]["code"].values())
+
+
+def _differences(group: Group, *overrides: str) -> set[str]:
+    """The settings in which the group differs from a paper's run with these `overrides`."""
+    settings = group.settings
+    # A user's own method has no file here. Any method serves to compare the other settings.
+    method = settings["method"] if settings["method"] in options("method") else "er"
+    choices = (f"protocol={settings['protocol']}", f"data={settings['data']}", f"method={method}")
     constants = _METHODS.get(settings["method.name"], {})
     paper = {f"method.{key}": as_setting(value) for key, value in constants.items()}
-    paper = settings_given(*choices, *source.overrides) | paper
-    train_images = 100_000 if settings["data"] == "tinyimagenet" else 50_000
-    return (
-        (run["train_images"], run["test_images"]) == (train_images, 10_000)
-        # Built-in files that were edited have a digest in place of a version.
-        and all(re.fullmatch(r"v\d+", one) for one in run["code"].values())
-        and all(
-            paper.get(key) == value
-            for key, value in settings.items()
-            if key not in (*free, *source.either_way, *_IRRELEVANT) and changes(key) != "scoring"
-        )
-    )
+    paper = settings_given(*choices, *overrides) | paper
+    return {
+        key
+        for key, value in settings.items()
+        if paper.get(key) != value and key not in _IRRELEVANT and changes(key) != "scoring"
+    }
 
 
 @cache
