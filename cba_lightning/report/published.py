@@ -242,8 +242,8 @@ def _of_pretrained(group: Group) -> Published:
         return Published()
 
     method = settings["method"]
-    if (method, settings["buffer"]) == ("er", "0"):
-        method = "linear_probe"  # On a frozen backbone, ER without replay trains a head alone.
+    if method in ("er", "sgd") and settings["buffer"] == "0":
+        method = "linear_probe"  # On a frozen backbone and without replay, they train a head alone.
     if method in _WITH_SEEN_MASK and settings["mask"] == "seen":
         method, differing = _WITH_SEEN_MASK[method], differing - {"mask"}
     to_beat = _to_beat(max(cells, key=lambda row: float(row["a_auc"])))

@@ -13,7 +13,16 @@ from cba_lightning.models.convnet import ConvNet
 from cba_lightning.runs.identity import defining_settings
 from cba_lightning.stream.crop_grey import CropAndGrey
 from cba_lightning.stream.resized_crop import choose_boxes
-from tests.support import CPU, METHOD_CLASSES, METHODS, assembled, train, with_method
+from tests.support import (
+    CPU,
+    METHOD_CLASSES,
+    METHODS,
+    assembled,
+    outcome,
+    signal_after,
+    train,
+    with_method,
+)
 
 KEYS = (
     *("optimizer.name", "optimizer.lr", "optimizer.betas", "optimizer.weight_decay"),
@@ -192,3 +201,17 @@ def test_any_method_takes_an_augmentation_that_enlarges(name):
     small = ("backbone.width=2", "replay.batch_size=2", "eval.every=0", "wandb.mode=disabled")
     chosen = with_method(name, *data, *small, *SHORTER.get(name, []), "augment=autoaugment")
     assert train(*chosen, "precision=fp32", "device=cpu").config["augment"]["policy"] == "imagenet"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", ["singleprompt buffer=20 cba.enabled=true", "flygcl"])
+def test_a_run_under_a_protocol_on_a_vit_resumes_exactly(chosen, monkeypatch):
+    data = ("data=digits", "data.size=12", "data.validation=0.95", "eval.every_images=30")
+    small = ("stream.batch_size=10", "wandb.mode=disabled", "precision=fp32", "device=cpu")
+    overrides = with_method("singleprompt", *f"protocol={chosen}".split(), *data, *small)
+    unbroken = train(*overrides, "out=unbroken")
+    signal_after(monkeypatch, [3])
+    with pytest.raises(SystemExit):
+        train(*overrides)
+    assert outcome(train(*overrides)) == outcome(unbroken)
+    assert unbroken.a_auc is not None
