@@ -5,23 +5,26 @@ If it is still too wide, it is cut into blocks of columns that stand one under a
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from cba_lightning.report.formats import Grid
 from cba_lightning.report.tabular import Layout, Tabular, escape, tabular
 
-# These widths, in points, are those of a two-column article. Conference styles are a little wider.
-_COLUMN_WIDTH, _PAGE_WIDTH = 230, 470
-_LINES_IN_A_FLOAT = 46  # This leaves room on the page for a caption and notes.
+# These sizes, in points, are those of the usual two-column conference styles.
+_COLUMN_WIDTH, _PAGE_WIDTH = 236, 484
+_FLOAT_HEIGHT = 510  # This leaves room for a caption, even on the short page of an article.
 # This corrects what the estimate missed, and fits the table to a page that is narrower than ours.
 _NO_WIDER_THAN_THE_TEXT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 def to_latex(grid: Grid, label: str, wide: bool) -> str:
     """A float that needs booktabs and graphicx. A table too tall for one continues in another."""
-    layout, blocks = _fit(grid, _PAGE_WIDTH if wide else _COLUMN_WIDTH)
+    width, notes = _PAGE_WIDTH if wide else _COLUMN_WIDTH, " ".join(grid.notes)
+    layout, blocks = _fit(grid, width)
     environment, place = ("table*", "tp") if wide else ("table", "htbp")
-    pages, lines = _pages(blocks), []
+    # In the notes, a character is about 4 points wide, and a line is 9.5 points high.
+    pages, lines = _pages(blocks, notes_height=9.5 * (4 * len(notes) / width + 1)), []
     for page in pages:
         lines += [rf"\begin{{{environment}}}[{place}]", r"\centering"]
         if page is pages[0]:
@@ -34,7 +37,7 @@ def to_latex(grid: Grid, label: str, wide: bool) -> str:
         for block in page:
             lines += [_NO_WIDER_THAN_THE_TEXT + "{%", block.source + "}", r"\par\smallskip"]
         if page is pages[-1]:
-            lines.append(rf"\parbox{{\linewidth}}{{\footnotesize {escape(' '.join(grid.notes))}}}")
+            lines.append(rf"\parbox{{\linewidth}}{{\footnotesize {escape(notes)}}}")
         lines.append(rf"\end{{{environment}}}")
     return "\n".join(lines) + "\n"
 
@@ -58,21 +61,22 @@ def _caption(grid: Grid) -> str:
 
 def _fit(grid: Grid, width: float) -> tuple[Layout, list[Tabular]]:
     """The loosest layout in which the table fits whole, or else the one that is least tall."""
-    longest_line = round(width / 5 / (grid.label_columns + 1))
-    layouts = [Layout(), Layout(True, longest_line), Layout(True, longest_line, stacked=True)]
+    compact = Layout(compact=True, longest_line=round(width / 5 / (grid.label_columns + 1)))
+    stacked = replace(compact, stacked=True)
+    layouts = [Layout(), compact, replace(stacked, keeps_deviation=True), stacked]
     candidates = {}
     for layout in layouts:
         whole = tabular(grid, grid.value_columns, layout)
-        if whole.width <= width and (whole.lines <= _LINES_IN_A_FLOAT or not layout.stacked):
+        if whole.width <= width and whole.height <= _FLOAT_HEIGHT:
             return layout, [whole]
         if layout.compact:
             candidates[layout] = [*_cut(grid, layout, width)]
 
-    def drawbacks(layout: Layout) -> tuple[bool, bool, int]:
+    def drawbacks(layout: Layout) -> tuple[bool, bool, float]:
         blocks = candidates[layout]
         is_too_wide = any(block.width > 1.05 * width for block in blocks)
-        is_too_tall = any(block.lines > 1.2 * _LINES_IN_A_FLOAT for block in blocks)
-        return is_too_tall, is_too_wide, sum(block.lines for block in blocks)
+        is_too_tall = any(block.height > _FLOAT_HEIGHT for block in blocks)
+        return is_too_wide, is_too_tall, sum(block.height for block in blocks)
 
     best = min(candidates, key=drawbacks)
     return best, candidates[best]
@@ -98,10 +102,12 @@ def _cut(grid: Grid, layout: Layout, width: float) -> Iterator[Tabular]:
     yield tabular(grid, chosen, layout)
 
 
-def _pages(blocks: Sequence[Tabular]) -> list[list[Tabular]]:
+def _pages(blocks: Sequence[Tabular], notes_height: float) -> list[list[Tabular]]:
+    """The blocks of each float. The last float also has the notes."""
     pages = [[blocks[0]]]
     for block in blocks[1:]:
-        if block.lines + sum(other.lines for other in pages[-1]) > _LINES_IN_A_FLOAT:
+        height = block.height + sum(other.height for other in pages[-1])
+        if height + notes_height * (block is blocks[-1]) > _FLOAT_HEIGHT:
             pages.append([])
         pages[-1].append(block)
     return pages

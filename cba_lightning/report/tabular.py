@@ -1,4 +1,4 @@
-"""One LaTeX tabular, and an estimate of how wide it will be.
+"""One LaTeX tabular, and an estimate of its size.
 
 The estimate is for a document in 10 pt Computer Modern. Times is narrower.
 """
@@ -32,6 +32,7 @@ _WIDTHS = {
     **dict.fromkeys("MWm+±=%\N{EM SPACE}", 0.9),
 }
 _OTHER_WIDTH = 0.54
+_HEIGHT_OF_THE_RULES = 24  # points
 _GAIN_INDENT = "\N{EM SPACE}"
 
 Line = list[Text]  # One line of print. A row of the table may take several.
@@ -44,37 +45,40 @@ class Layout:
     Attributes:
         compact: Whether it has small type and narrow padding, and wraps its headings.
         longest_line: The most characters in one line of a cell.
-        stacked: Whether what follows a value, such as its standard deviation, goes under it.
+        stacked: Whether a value's extras, such as its interval, go under it.
+        keeps_deviation: Whether the standard deviation stays beside the value all the same.
     """
 
     compact: bool = False
     longest_line: int = 10_000
     stacked: bool = False
+    keeps_deviation: bool = False
 
     @property
-    def padding(self) -> int:
+    def padding(self) -> float:
         """The points on each side of a cell. LaTeX's default is 6."""
-        return 3 if self.compact else 6
+        return 2.5 if self.compact else 6
 
 
 @dataclass(frozen=True)
 class Tabular:
-    """Its LaTeX, its estimated width in points, and its number of lines of print."""
+    """Its LaTeX, and its estimated size in points."""
 
     source: str
     width: float
-    lines: int
+    height: float
 
 
 def tabular(grid: Grid, columns: Sequence[int], layout: Layout) -> Tabular:
-    """The grid's labels with these of its columns. A row with nothing in them is left out."""
+    """The grid's labels with these of its columns. A row of dashes alone is left out."""
     shown = [*range(grid.label_columns), *columns]
-    is_whole = len(shown) == len(grid.header)
+    is_filled = [any(row[column].value != "-" for column in columns) for row in grid.rows]
+    keeps_all = len(shown) == len(grid.header) or not any(is_filled)
     header = _header([grid.header[column] for column in shown], layout)
     rows = [
         _row([row[column] for column in shown], is_gain, layout)
-        for row, is_gain in zip(grid.rows, grid.is_gain, strict=True)
-        if is_whole or any(row[column].value != "-" for column in columns)
+        for row, is_gain, filled in zip(grid.rows, grid.is_gain, is_filled, strict=True)
+        if filled or keeps_all
     ]
     lines = [*header, *(line for row in rows for line in row)]
     widths = [
@@ -84,8 +88,11 @@ def tabular(grid: Grid, columns: Sequence[int], layout: Layout) -> Tabular:
     headings = grid.headings
     spans, rules, width = _spans([headings[column] for column in shown], widths, layout)
     row_gap = "\n\\addlinespace[2pt]\n" if layout.stacked else "\n"
+    alignment = "l" * grid.label_columns + "r" * len(columns)
+    if layout.compact:  # It has no padding at its outer edges.
+        alignment, width = f"@{{}}{alignment}@{{}}", width - 2 * layout.padding
     source = [
-        rf"\begin{{tabular}}{{{'l' * grid.label_columns}{'r' * len(columns)}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         *spans,
         *rules,
@@ -95,7 +102,8 @@ def tabular(grid: Grid, columns: Sequence[int], layout: Layout) -> Tabular:
         r"\bottomrule",
         r"\end{tabular}",
     ]
-    return Tabular("\n".join(source), width, len(spans) + len(lines))
+    height = (len(spans) + len(lines)) * (9.5 if layout.compact else 12) + _HEIGHT_OF_THE_RULES
+    return Tabular("\n".join(source), width, height + 2 * len(rows) * layout.stacked)
 
 
 def escape(text: str) -> str:
@@ -121,8 +129,9 @@ def _row(cells: Sequence[Text], is_gain: bool, layout: Layout) -> list[Line]:
     columns = []
     for cell in cells:
         if cell.extras and layout.stacked:
-            value = Text(cell.value, bold=cell.bold)
-            columns.append([value, *(Text("", (extra,)) for extra in cell.extras)])
+            beside = int(layout.keeps_deviation and cell.extras[0].startswith("±"))
+            under = [Text("", (extra,)) for extra in cell.extras[beside:]]
+            columns.append([Text(cell.value, cell.extras[:beside], cell.bold), *under])
         elif len(cell.value) > layout.longest_line:
             columns.append([*map(Text, textwrap.wrap(cell.value, layout.longest_line))])
         else:
@@ -173,15 +182,18 @@ def _source(line: Line) -> str:
 
 @cache
 def _cell_source(cell: Text) -> str:
-    value, rest = (
-        re.sub(r"(?<![\w.])-(?=\d)", "$-$", escape(part))
-        for part in (cell.value.removeprefix(_GAIN_INDENT), cell.rest)
-    )
+    def numbers(text: str) -> str:
+        return re.sub(r"(?<![\w.])-(?=\d)", "$-$", escape(text))
+
     if cell.value == "-":
         return "--"
     if cell.value.startswith(_GAIN_INDENT):
-        return rf"\quad {value}"
-    return (rf"\textbf{{{value}}}" if cell.bold else value) + (rest and rf"{{\scriptsize{rest}}}")
+        return rf"\quad {escape(cell.value.removeprefix(_GAIN_INDENT))}"
+    value = rf"\textbf{{{numbers(cell.value)}}}" if cell.bold else numbers(cell.value)
+    if not cell.extras:
+        return value
+    extras = numbers(" ".join(cell.extras)).replace(r"$\pm$ ", r"$\pm$")
+    return value + r"\," * bool(value) + rf"{{\scriptsize {extras}}}"
 
 
 @cache
@@ -190,5 +202,6 @@ def _width(cell: Text, layout: Layout) -> float:
         return sum(_WIDTHS.get(character, _OTHER_WIDTH) for character in text)
 
     size = (8 if layout.compact else 10) * (1.15 if cell.bold else 1)
+    extras = " ".join(cell.extras).replace("± ", "±")
     # Computer Modern's 7 pt letters are as wide as 7.4 pt ones would be if they were only scaled.
-    return size * ems(cell.value) + 7.4 * ems(cell.rest if cell.value else cell.rest.lstrip())
+    return size * ems(cell.value) + 7.4 * ems(extras) + 1.5 * bool(cell.value and extras)

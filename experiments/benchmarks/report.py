@@ -7,6 +7,7 @@ methods at 3 buffer sizes with and without blur, and as many seeds as it takes.
 import argparse
 import dataclasses
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -79,9 +80,12 @@ def main() -> None:
             folder = Path(scratch, str(count))
             write_results(folder, template, count)
             command = ["-m", "cba_lightning.report", str(folder), "--out", f"{scratch}/report"]
-            start = time.perf_counter()
+            start, before = time.perf_counter(), os.times()
             subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
-            print(f"{count:,} results: {time.perf_counter() - start:.1f} s")
+            seconds, after = time.perf_counter() - start, os.times()
+            cpu = after.children_user + after.children_system
+            cpu -= before.children_user + before.children_system
+            print(f"{count:,} results: {seconds:.1f} s, and {cpu:.1f} s of CPU time")
 
 
 if __name__ == "__main__":

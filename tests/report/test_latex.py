@@ -82,7 +82,7 @@ def test_decimals_round_every_printed_value_but_not_the_csv(add, cells):
     table = cells("--decimals", "1", "--metrics", "acc")
     assert "| ER | **11.0** ± 1.4 |\n| ER-CBA | **11.0** ± 1.4 |" in summary("md")
     assert "| Gain over ER | -0.0 [-0.2, +0.1] |" in summary("md")
-    assert r"\textbf{11.0}{\scriptsize $\pm$ 1.4}" in summary()
+    assert r"\textbf{11.0}\,{\scriptsize $\pm$1.4}" in summary()
     assert float(next(iter(table.values()))["mean"]) == pytest.approx(11.02)
 
 

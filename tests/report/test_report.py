@@ -135,7 +135,7 @@ def test_a_table_for_a_paper(add, cells):
     assert [key[0] for key in table] == ["mine_cba", "der", "der_cba", "er"]
     latex = Path("report/tables/summary.tex").read_text()
     rows = [line for line in latex.splitlines() if line.startswith(("Ours", "DER", "ER"))]
-    cell = r" & \textbf{11.00}{\scriptsize $\pm$ 1.41} \\"
+    cell = r" & \textbf{11.00}\,{\scriptsize $\pm$1.41} \\"
     assert rows == [name + cell for name in ("Ours-CBA", "DER++", "DER++-CBA", "ER")]
     assert "\\caption{100\\% online.}\n\\label{tab:main}" in latex
     assert latex.count("over 2 seeds") == 1
