@@ -43,11 +43,13 @@ class CorrectedHead(nn.Linear):
 class BiC(Method):
     traits = Traits(buffer="per_task", tasks="disjoint", offline=True, capture="each_task")
 
-    temperature: float = setting(2.0, "of the distillation", above=0)
-    held_out: float = setting(0.1, "share of the buffer that fits the correction", above=0, below=1)
-    correction_epochs: int = setting(250, "on the held-out images", least=0)
-    correction_lr: float = setting(0.001, "the correction's Adam rate", above=0)
-    balance_classes: bool = setting(True, "weigh classes equally in that fit; the authors do not")
+    temperature: float = setting(2.0, "distillation temperature", above=0)
+    held_out: float = setting(
+        0.1, "share of the buffer held out to fit the correction", above=0, below=1
+    )
+    correction_epochs: int = setting(250, "epochs of fitting the correction", least=0)
+    correction_lr: float = setting(0.001, "learning rate of the correction", above=0)
+    balance_classes: bool = setting(True, "weigh all classes equally in fitting the correction")
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CorrectedHead(feature_size, tasks[-1].classes.stop)

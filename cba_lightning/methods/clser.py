@@ -19,8 +19,12 @@ class CLSER(Method):
     traits = Traits(capture="once")
 
     consistency_weight: float = setting(0.1, "weight of the MSE on teacher logits", least=0)
-    plastic_probability: float = setting(0.9, "chance that a step updates it", least=0, most=1)
-    stable_probability: float = setting(0.7, "chance that a step updates it", least=0, most=1)
+    plastic_probability: float = setting(
+        0.9, "chance that a step updates the fast average", least=0, most=1
+    )
+    stable_probability: float = setting(
+        0.7, "chance that a step updates the slow average", least=0, most=1
+    )
     decay: float = setting(0.999, "decay of both averages", least=0, most=1)
     predict: str = setting("working", "the network that is scored", choices=("working", "stable"))
 

@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 class DeepLAS(ERLAS):
     traits = Traits(capture="once", needs_replay=False)
 
-    stage_weight: float = setting(0.5, "of each further head's loss", least=0)
-    smoothing: float = setting(0.2, "share of a label spread over its batch's", least=0, below=1)
+    stage_weight: float = setting(0.5, "weight of each further head's loss", least=0)
+    smoothing: float = setting(0.2, "label smoothing, over the batch's classes", least=0, below=1)
 
     def setup(self) -> None:
         shapes = self.context.stage_shapes[1:]

@@ -113,11 +113,11 @@ class FlyPrompt(PromptMethod):
     experts: int = setting(5, "prompts, which are trained one after another", least=1)
     expert_images: int | None = setting(None, "stream images for each; else equal shares", least=1)
     blocks: int = setting(5, "first blocks, which take an expert's prompt", least=1)
-    length: int = setting(20, "its tokens at each of them", least=1)
+    length: int = setting(20, "an expert prompt's tokens in each block", least=1)
     columns: int = setting(10_000, "random features from which the router chooses", least=1)
     ridge: float = setting(10_000.0, "the ridge of the router's regression", above=0)
-    fast_decay: float = setting(0.9, "what one average of the head keeps", least=0, most=1)
-    slow_decay: float = setting(0.99, "what the other keeps", least=0, most=1)
+    fast_decay: float = setting(0.9, "decay of the head's fast average", least=0, most=1)
+    slow_decay: float = setting(0.99, "decay of the head's slow average", least=0, most=1)
 
     def build_backbone(self, backbone: nn.Module) -> nn.Module:
         return Experts(PromptableViT(backbone), self.experts, self.blocks, self.length)

@@ -27,9 +27,9 @@ class GDumb(Method):
     )
 
     epochs: int = setting(30, "passes over the buffer after each task", least=1)
-    batch_size: int = setting(10, "a short last batch is dropped", least=1)
-    lr: float = setting(0.1, "rate of its plain SGD, whatever the run's optimiser", above=0)
-    weight_decay: float = setting(0.0, "of that SGD", least=0)
+    batch_size: int = setting(10, "images in a batch from the buffer", least=1)
+    lr: float = setting(0.1, "learning rate of GDumb's own SGD", above=0)
+    weight_decay: float = setting(0.0, "weight decay of GDumb's own SGD", least=0)
     clip: float = setting(10.0, "the highest norm of the gradients", above=0)
 
     def setup(self) -> None:

@@ -31,9 +31,11 @@ class GSA(TaskReplay):
 
     traits = Traits(boundaries=True, capture="once")
 
-    mixed_weight: float = setting(2.0, "of the cross-entropy over old and new classes", least=0)
-    current_share: float = setting(22 / 64, "of a draw, for the current task", least=0, most=1)
-    unweighted_steps: int = setting(5, "at each task's start, with equal class weights", least=0)
+    mixed_weight: float = setting(2.0, "weight of the loss over old and new classes", least=0)
+    current_share: float = setting(
+        22 / 64, "share of a draw from the current task", least=0, most=1
+    )
+    unweighted_steps: int = setting(5, "first steps of a task, without class weights", least=0)
 
     def setup(self) -> None:
         super().setup()

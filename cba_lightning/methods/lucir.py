@@ -54,12 +54,12 @@ class LUCIR(Method):
         buffer="per_class", head="cosine", tasks="disjoint", offline=True, capture="each_task"
     )
 
-    feature_weight: float = setting(5.0, "of the feature distillation, times sqrt(t)", least=0)
-    margin: float = setting(0.5, "between an old class's cosine and its rivals'", least=0)
-    rivals: int = setting(2, "highest cosines outside the old classes", least=1)
-    tuning_epochs: int = setting(20, "on the buffer, at each task's end", least=0)
-    tuning_lr: float = setting(0.01, "a tenth of it for the second half", above=0)
-    plain_tuning: bool = setting(True, "no margin and no augmentation; the authors have both")
+    feature_weight: float = setting(5.0, "weight of the feature distillation", least=0)
+    margin: float = setting(0.5, "margin of an old class's cosine over others", least=0)
+    rivals: int = setting(2, "how many other cosines the margin applies to", least=1)
+    tuning_epochs: int = setting(20, "epochs of tuning the head after each task", least=0)
+    tuning_lr: float = setting(0.01, "first learning rate of the head's tuning", above=0)
+    plain_tuning: bool = setting(True, "tune without the authors' margin and augmentation")
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return CosineHead(feature_size, tasks)

@@ -18,8 +18,8 @@ from cba_lightning.models.batchnorm import frozen_statistics
 class MIR(ER):
     traits = Traits(capture="once")
 
-    candidates: int | None = setting(None, "to choose the draw from; else five draws", least=1)
-    virtual_lr: float = setting(0.03, "of the virtual SGD step; as optimizer.lr", above=0)
+    candidates: int | None = setting(None, "images to choose from; by default five draws", least=1)
+    virtual_lr: float = setting(0.03, "learning rate of the virtual SGD step", above=0)
 
     def _choose_replay(self, step: Step, stream: Batch) -> Batch | None:
         candidates = step.draw(self.candidates or 5 * step.draw_size)

@@ -19,9 +19,9 @@ from cba_lightning.models.classifier import Classifier
 class MKD(Method):
     traits = Traits(capture="once")
 
-    rate: float = setting(0.01, "at which the teacher follows the model", above=0, below=1)
-    weight: float = setting(5.5, "of the distillation", least=0)
-    temperature: float = setting(4.0, "of the distillation", above=0)
+    rate: float = setting(0.01, "how fast the teacher follows the model", above=0, below=1)
+    weight: float = setting(5.5, "weight of the distillation", least=0)
+    temperature: float = setting(4.0, "distillation temperature", above=0)
 
     def setup(self) -> None:
         self.teacher = Teacher(self.model, batch_statistics=True)

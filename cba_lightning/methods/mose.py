@@ -24,12 +24,16 @@ from cba_lightning.stream.augment import join_images
 class MOSE(TaskReplay):
     traits = Traits(boundaries=True, capture="once")
 
-    temperature: float = setting(0.07, "of the contrastive loss", above=0)
+    temperature: float = setting(0.07, "temperature of the contrastive loss", above=0)
     projection_size: int = setting(128, "outputs of each projection", least=1)
-    replay_weight: float = setting(2.0, "of the cross-entropy over all classes", least=0)
-    current_share: float = setting(22 / 64, "of a draw, for the current task", least=0, most=1)
-    draw_per_class: int = setting(7, "the most images replayed for each class seen", least=1)
-    predict: str = setting("last", "the last stage, or all", choices=("last", "moe"))
+    replay_weight: float = setting(2.0, "weight of the loss over all classes", least=0)
+    current_share: float = setting(
+        22 / 64, "share of a draw from the current task", least=0, most=1
+    )
+    draw_per_class: int = setting(7, "limit on a draw's size, per class seen", least=1)
+    predict: str = setting(
+        "last", "predict from the last stage, or from all", choices=("last", "moe")
+    )
 
     def setup(self) -> None:
         super().setup()

@@ -23,10 +23,10 @@ _TINY = 1e-8  # It bounds the loss of a pair, so it is part of the method.
 class MutualInformation(Method):
     variants: ClassVar[int] = 16
 
-    temperature: float = setting(0.07, "of the contrast", above=0)
-    projection_size: int = setting(128, "at most the backbone's features", least=1)
-    later_scale: float = setting(1.0, "of similarities, from task 1; 0.5 for CIFAR-10", above=0)
-    draw_per_class: int = setting(7, "the most images replayed for each class seen", least=1)
+    temperature: float = setting(0.07, "temperature of the contrastive loss", above=0)
+    projection_size: int = setting(128, "projection size, at most the feature size", least=1)
+    later_scale: float = setting(1.0, "scales the similarities after the first task", above=0)
+    draw_per_class: int = setting(7, "limit on a draw's size, per class seen", least=1)
 
     def setup(self) -> None:
         size = self.context.feature_size

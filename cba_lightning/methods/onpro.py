@@ -26,9 +26,13 @@ Blends = tuple[np.ndarray, np.ndarray, np.ndarray]
 class OnPro(MutualInformation):
     traits = Traits(boundaries=True, capture="each_task")
 
-    prototype_temperature: float = setting(0.5, "of the prototypes' contrast", above=0)
-    random_share: float = setting(0.9, "blended at random; 0.75 for CIFAR-10", least=0, most=1)
-    blend_chance: float = setting(0.2, "of each coin; 0.6 for CIFAR-10", least=0, most=1)
+    prototype_temperature: float = setting(0.5, "temperature of the prototypes' contrast", above=0)
+    random_share: float = setting(
+        0.9, "share of a draw paired at random for blending", least=0, most=1
+    )
+    blend_chance: float = setting(
+        0.2, "chance that blending happens, per batch and per image", least=0, most=1
+    )
 
     def setup(self) -> None:
         super().setup()

@@ -35,7 +35,7 @@ class Proxies(nn.Linear):
 class PCR(Method):
     traits = Traits(head="cosine", capture="once")
 
-    temperature: float = setting(0.09, "divides the cosines", above=0)
+    temperature: float = setting(0.09, "the logits are the cosines divided by this", above=0)
 
     def build_head(self, feature_size: int, tasks: Sequence[Task]) -> nn.Module:
         return Proxies(feature_size, tasks[-1].classes.stop, self.temperature)

@@ -20,10 +20,10 @@ from cba_lightning.stream.batches import TaskData
 class SCR(Method):
     traits = Traits(head="unused", capture="once")
 
-    temperature: float = setting(0.1, "of the contrastive loss", above=0)
+    temperature: float = setting(0.1, "temperature of the contrastive loss", above=0)
     projection_size: int = setting(128, "outputs of the projection", least=1)
-    review_lr: float = setting(0.01, "SGD rate of a pass over the buffer after a task", least=0)
-    review_batch_size: int = setting(100, "a short last batch is dropped", least=1)
+    review_lr: float = setting(0.01, "learning rate of the review; 0 skips it", least=0)
+    review_batch_size: int = setting(100, "images in a batch of the review", least=1)
 
     @property
     def needs_boundaries(self) -> bool:

@@ -40,8 +40,8 @@ class SinglePrompt(PromptMethod):
     traits = Traits(head="cosine", maskable=True, needs_replay=False)
 
     blocks: int = setting(5, "first blocks, which take prefixes", least=1)
-    length: int = setting(20, "key rows at each of them, and as many value rows", least=1)
-    temperature: float = setting(0.1, "divides the cosines", above=0)
+    length: int = setting(20, "rows added to each block's keys, and its values", least=1)
+    temperature: float = setting(0.1, "the logits are the cosines divided by this", above=0)
 
     def build_backbone(self, backbone: nn.Module) -> nn.Module:
         return Prefixes(PromptableViT(backbone), self.blocks, self.length)

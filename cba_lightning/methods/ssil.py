@@ -19,7 +19,7 @@ from cba_lightning.stream.batches import TaskData
 class SSIL(Method):
     traits = Traits(buffer="per_class", tasks="disjoint", offline=True, capture="each_task")
 
-    temperature: float = setting(2.0, "of the distillation", above=0)
+    temperature: float = setting(2.0, "distillation temperature", above=0)
 
     def setup(self) -> None:
         self.previous = Teacher(self.model, batch_statistics=True)

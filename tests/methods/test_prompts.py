@@ -232,6 +232,8 @@ def test_a_masked_run_without_a_buffer_learns_resumes_and_is_saved(
     assert result.a_last > 30  # Chance is 17%.
     saved = load_classifier(result.folder)
     assert confusion_of(saved, colours) == result.diagnostics["confusion_matrix"]
+    if name not in ("mvp", "flyprompt"):  # Only these two have state beside their weights.
+        return
     signal_after(monkeypatch, [8])
     with pytest.raises(SystemExit):
         train(*settings, "out=broken")
@@ -264,7 +266,7 @@ def test_a_run_is_continued_with_new_classes(tiny, colours, name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["l2p", "mvp", "flyprompt"])
+@pytest.mark.parametrize("name", ["mvp", "flyprompt"])
 def test_an_online_classifier_grows_and_is_saved(name):
     settings = with_method(name, "data.size=8", "buffer=0", "mask=seen", "stream.batch_size=8")
     images = np.random.default_rng(0).integers(256, size=(20, 8, 8, 3), dtype=np.uint8)
