@@ -45,6 +45,8 @@ def _against(
         return "the run is not on a GPU"
     if settings.trainer.detect_anomaly:
         return "detect_anomaly has to read each gradient"
+    if (cache := module.learner.model.feature_cache) and cache.serves_training:
+        return "each step reads its features from the cache on disk"
     involved = [*parts_of(module.learner), *(c for c in callbacks if type(c) not in _ONLOOKERS)]
     if not is_plain(type(module.optimizer)):
         # Some optimisers, such as SAM's, move the weights to new memory, which a graph would miss.
