@@ -49,7 +49,8 @@ def test_installed_copy_is_whole_and_runs_from_an_empty_folder(source, tmp_path,
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--target", site)
     call(sys.executable, "-m", "pip", "install", *offline, requirement)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
-        "cba_lightning"
+        "bin",
+        "cba_lightning",
     }
     # A plain path entry: this environment's editable install is a .pth file, which it does not run.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -62,5 +63,5 @@ def test_installed_copy_is_whole_and_runs_from_an_empty_folder(source, tmp_path,
     assert files(site / "cba_lightning") == expected
     assert str(site) in call(python, "-c", "import cba_lightning; print(cba_lightning.__file__)")
     assert "ACC" in command("data=digits", "method=der_cba", python=python).stdout
-    command("runs", module="cba_lightning.report", python=python)
+    call(python, site / "bin/cba-lightning", "report", "runs")
     assert Path("report/index.html").exists()

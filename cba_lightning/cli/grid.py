@@ -23,6 +23,11 @@ def check_count(jobs: int) -> None:
 def parse_axes(parser: OverridesParser, overrides: Iterable[str]) -> Axes:
     axes = {}
     for override in parser.parse_overrides(list(overrides)):
+        if re.search(r"[=,][1-9]\d{0,2},0\d\d(,|$)", str(override.input_line)):
+            raise UserError(
+                f"{override.input_line} would sweep the digits on each side of a comma. "
+                "Write thousands without one: 5000."
+            )
         if not override.is_sweep_override():
             values = [override.get_value_element_as_str()]
         elif override.is_discrete_sweep():

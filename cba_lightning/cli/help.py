@@ -12,6 +12,7 @@ Online continual learning with the Continual Bias Adaptor.
 
   cba-lightning method=der_cba data=cifar100 buffer=5000
   cba-lightning -m method=er,er_cba data=digits seed='range(5)'
+  cba-lightning -m like=RUN seed=3,4,5
   cba-lightning report runs
   cba-lightning select tuning --output mine/experiment/final.yaml
   cba-lightning predict RUN IMAGES...
@@ -24,6 +25,7 @@ Flags:
   --manifest FILE    with --prepare, write a table of the images, labels and splits found
   --config-dir DIR   your own methods and experiments, which win over built-in ones
   --cfg job          print the settings that will run, with those of the method
+  --completion SHELL tab completion for bash, zsh or fish: eval "$(cba-lightning --completion bash)"
   --hydra-help       Hydra's other flags
 """
 

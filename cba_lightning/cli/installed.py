@@ -5,6 +5,11 @@ import sys
 
 
 def main() -> None:
+    if "_ARGCOMPLETE" in os.environ:  # The shell is asking for completions.
+        from cba_lightning.cli.completion import answer_the_shell
+
+        answer_the_shell()
+        return
     # Becoming `python -m cba_lightning` puts the working directory on the import path. A user's
     # modules are then found there, and this process imports the same code as a launcher's workers.
     os.execv(sys.executable, [sys.executable, "-m", "cba_lightning", *sys.argv[1:]])

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import logging
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +16,9 @@ from omegaconf import DictConfig
 from cba_lightning.cli.console import show_messages
 from cba_lightning.cli.imports import importing_much
 from cba_lightning.common.errors import OutOfMemoryError, UserError
+from cba_lightning.config.compose import overrides_in
 from cba_lightning.config.inheritance import inherit
+from cba_lightning.config.like import key_of
 from cba_lightning.config.own_files import use_config_dir
 from cba_lightning.config.resolve import resolve
 from cba_lightning.config.schema import Settings
@@ -35,12 +39,28 @@ class Outcome:
     out_of_memory: bool = False
 
 
-def train_in_this_process(settings: Settings) -> Result | None:
+def train_in_this_process(
+    settings: Settings, overrides: Sequence[str], config_dir: Path | None
+) -> Result | None:
+    """Train the run. Its folder keeps the command that `overrides` and `config_dir` make."""
     with importing_much():
         from cba_lightning.device.hardware import keep_freed_memory
         from cba_lightning.training.run import train
     keep_freed_memory()  # This cannot be undone, but the process is the command's own.
-    return train(settings)
+    return train(settings, command=_command_of(settings, overrides, config_dir))
+
+
+def _command_of(settings: Settings, overrides: Sequence[str], config_dir: Path | None) -> list[str]:
+    """The words that ask for this one run, also if it was a job of a sweep."""
+    # `like` has been spelled out. Hydra's own settings may hold secrets, in `hydra.job.env_set`.
+    words = [one for one in overrides if not re.match(r"like$|hydra\b", key_of(one))]
+    if settings.grids:  # The experiment brings its settings, and no longer its sweep.
+        words.append("grids=[]")
+    if config_dir is None:
+        return words
+    is_below = config_dir.is_relative_to(Path.cwd())
+    folder = config_dir.relative_to(Path.cwd()) if is_below else config_dir
+    return ["--config-dir", str(folder), *words]
 
 
 def settings_of_job(config: DictConfig, config_dir: Path | None) -> Settings:
@@ -49,7 +69,7 @@ def settings_of_job(config: DictConfig, config_dir: Path | None) -> Settings:
     if config_dir:
         use_config_dir(config_dir)
     if config.continue_from:
-        inherit(config, HydraConfig.get().overrides.task)
+        inherit(config, overrides_in(HydraConfig.get()))
     with importing_much():
         return resolve(config, config_dir)
 
@@ -61,7 +81,8 @@ def run_job(
     try:
         settings = settings_of_job(config, config_dir)
         device = _device_of_job(settings.device, shares_machine, asked_for_gpu)
-        result = train_in_this_process(replace(settings, device=device))
+        overrides = overrides_in(HydraConfig.get())
+        result = train_in_this_process(replace(settings, device=device), overrides, config_dir)
     except UserError as error:
         log.error("Error: %s", error)
         return Outcome(failure=str(error), out_of_memory=isinstance(error, OutOfMemoryError))

@@ -5,6 +5,7 @@ and show one failure of many. So this takes its place. Hydra's launchers are use
 """
 
 import logging
+import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from cba_lightning.cli.job import Outcome
 from cba_lightning.cli.launcher import launch
 from cba_lightning.common.errors import NotDownloadedError, UserError
 from cba_lightning.common.progress import progress_bar
-from cba_lightning.config.compose import Composer
+from cba_lightning.config.compose import Composer, overrides_in
 from cba_lightning.config.explain import explained
+from cba_lightning.config.like import key_of, without_like
 from cba_lightning.config.quoting import quote_values
 from cba_lightning.runs.result import load_result
 from cba_lightning.runs.run_folder import RunFolder
@@ -31,6 +33,11 @@ if TYPE_CHECKING:
     from cba_lightning.training.plan import Plan
 
 log = logging.getLogger(__name__)
+
+_GRID_OF_ITS_OWN = (
+    "To sweep a setting that only one method has, give that method a grid of its own in an "
+    "experiment file. See docs/sweeps.md."
+)
 
 
 @dataclass
@@ -61,7 +68,11 @@ class Sweep:
 
     def __init__(self, overrides: list[str], composer: Composer) -> None:
         self._overrides, self._composer = quote_values(overrides), composer
-        self._shared, self._loader = composer.for_sweep(self._overrides)
+        # With `like`, a key may exist only once the run's settings are there, so Hydra must wait.
+        has_like = "like" in map(key_of, overrides)
+        self._deferred = [one for one in self._overrides if has_like and _is_for_the_jobs(one)]
+        for_hydra = [one for one in self._overrides if one not in self._deferred]
+        self._shared, self._loader = composer.for_sweep(for_hydra)
         self._datasets: dict[str, Dataset | UserError] = {}
 
     @property
@@ -101,7 +112,10 @@ class Sweep:
             if job.plan and job.state == "done":
                 job.plan.folder.mark_requested(job.plan.settings.tuned)
             elif job.plan:
-                missing[job.plan.folder] = job.overrides
+                spelled_out = self._composer.spelled_out(job.overrides)
+                missing[job.plan.folder] = without_like(spelled_out)
+                if job.plan.settings.like:  # The launcher's logs go where the runs go.
+                    self._shared.out = job.plan.settings.out
         log.info("%d jobs, of which %d are to be trained", len(jobs), len(missing))
         outcomes = {}
         if missing:
@@ -120,7 +134,7 @@ class Sweep:
         parser, hydra = OverridesParser.create(self._loader), self._shared.hydra
         with explained(self._overrides, self._composer.config_dir):
             params = as_overrides(hydra.sweeper.get("params") or {}, sweeps=True)
-            given = parse_axes(parser, [*params, *hydra.overrides.task])
+            given = parse_axes(parser, [*params, *overrides_in(hydra), *self._deferred])
             jobs = []
             for experiment in given.pop("experiment", ["null"]):
                 chosen = [] if experiment == "null" else [f"experiment={experiment}"]
@@ -160,11 +174,18 @@ class Sweep:
         return plan_run(settings, dataset)
 
 
+def _is_for_the_jobs(override: str) -> bool:
+    return not re.match(r"experiment$|hydra\b", key_of(override))
+
+
 def _report(jobs: list[Job], labels: list[str]) -> None:
     for job, label in zip(jobs, labels, strict=True):
         print(label, " ".join(job.overrides))
         if job.failure:
             print("    " + job.failure.replace("\n", "\n    "))
+    lacks_an_argument = (re.match(r"method\.\w+ is not an argument", j.failure or "") for j in jobs)
+    if any(lacks_an_argument) and any(job.plan for job in jobs):
+        print(_GRID_OF_ITS_OWN)
     states = Counter(job.state for job in jobs)
     print(f"{len(jobs)} jobs: " + ", ".join(f"{n} {state}" for state, n in states.items()))
     if states["failed"]:

@@ -9,6 +9,8 @@ from typing import IO, Any
 
 # Lists what a report wrote, so that nothing else is replaced, and none of it is taken for data.
 REPORT_MANIFEST = ".written"
+# This file in a run's folder holds the relative path to the directory where the run was started.
+STARTED_IN = "started-in"
 PREDICTIONS_HEADER = ("file", "class", "confidence")
 
 

@@ -53,6 +53,15 @@ def declared_settings(schema: Any, prefix: str = "") -> Iterator[tuple[str, Fiel
             yield from declared_settings(section, f"{prefix}{declared.name}.")
 
 
+def added_settings(declared: Mapping[str, Field[Any]]) -> dict[str, Any]:
+    """The settings that earlier results may lack, each with the value that those runs had."""
+    return {
+        key: entry.metadata.get("earlier", default_of(entry))
+        for key, entry in declared.items()
+        if entry.metadata["added"]
+    }
+
+
 _BOUNDS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
     "least": ("at least", lambda value, bound: value >= bound),
     "most": ("at most", lambda value, bound: value <= bound),

@@ -23,9 +23,10 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from cba_lightning.common.errors import check_line_ending
+from cba_lightning.common.errors import UserError, check_line_ending
 from cba_lightning.config.explain import explained
 from cba_lightning.config.inheritance import inherit
+from cba_lightning.config.like import key_of, spell_out
 from cba_lightning.config.own_files import searched_first, use_config_dir
 from cba_lightning.config.quoting import quote_values
 from cba_lightning.config.resolve import resolve
@@ -67,6 +68,17 @@ class Composer:
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         """The merged files with the overrides applied. Their values are not yet checked."""
+        config = self._compose(self.spelled_out(overrides))
+        if config.like and "like" not in map(key_of, overrides):
+            raise UserError("A config file cannot set like. Give it as an override, or in a grid.")
+        return config
+
+    def spelled_out(self, overrides: Sequence[str]) -> list[str]:
+        """The overrides, with those that `like=RUN` stands for."""
+        with explained([], self.config_dir):
+            return spell_out(overrides, self._compose, self.config_dir)
+
+    def _compose(self, overrides: Sequence[str]) -> DictConfig:
         with explained(overrides, self.config_dir):
             choices, values = _split(quote_values(overrides))
             config = pickle.loads(self._read_files(choices)[0])
@@ -124,6 +136,12 @@ class Composer:
             JobRuntime().set("name", job_name)
             VersionBase.instance().version_base = version_base
             stored.update(host_schema)
+
+
+def overrides_in(hydra_section: Any) -> list[str]:
+    """The overrides of settings, as they were typed. Reading them directly would resolve `${}`."""
+    typed: Any = OmegaConf.to_container(hydra_section.overrides.task, resolve=False)
+    return typed
 
 
 def _built_in_composer() -> Composer:

@@ -2,26 +2,25 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from cba_lightning.common.errors import UserError
+from cba_lightning.common.files import STARTED_IN
 from cba_lightning.config.schema import PARTS, SETTINGS
 from cba_lightning.config.trust import foreign
 
-# This file in a run's folder holds the relative path to the directory where the run was started.
-STARTED_IN = "started-in"
 # These settings concern only a run's new classes, so a continued run starts from their defaults.
 OF_THE_NEW_CLASSES = {"stream.tasks": None, "stream.class_order": "label"}
 # People share run folders, so a folder never says where this machine writes or downloads.
-_LOCAL = ("data.cache", "data.url", "data.md5")
+LOCAL = ("data.cache", "data.url", "data.md5")
 _NOT_INHERITED = ("callbacks", "logger", "trainer", "wandb")
 
 
-def inherit(config: DictConfig, overrides: Iterable[str]) -> None:
+def inherit(config: DictConfig, overrides: Sequence[str]) -> None:
     """Fill `config` in place with the earlier run's settings.
 
     What the `overrides` set is left as it is, so that the run can refuse it if it differs.
@@ -37,7 +36,8 @@ def inherit(config: DictConfig, overrides: Iterable[str]) -> None:
         )
     typed = {override.lstrip("+~").partition("=")[0] for override in overrides}
     chosen = typed | ({"cba"} if "method" in typed else set())  # As in `method=er_cba`.
-    kept = {key: OmegaConf.select(config, key) for key in (*typed, *_LOCAL) if "." in key}
+    deleted = {override[1:].partition("=")[0] for override in overrides if override[:1] == "~"}
+    kept = {key: OmegaConf.select(config, key) for key in (*typed - deleted, *LOCAL) if "." in key}
     for key, value in earlier.items():
         is_incidental = key in SETTINGS and SETTINGS[key].metadata["changes"] == "nothing"
         if key not in config or key in _NOT_INHERITED or is_incidental:
@@ -67,11 +67,14 @@ def settings_of_run(folder: Path) -> dict[str, Any]:
 
     The values are not checked. Pass them through `trust` before anything is built from them.
     """
+    if not result_file(folder).is_file():
+        raise UserError(f"{folder} is not the folder of a finished run: it has no result.json.")
     try:
         result = json.loads(result_file(folder).read_bytes())
         settings = dict(result["config"])
         start = _starting_directory(folder, Path(settings["out"]))
         _relocate_data(settings["data"], start)
+        _relocate_argument(settings, ["continue_from"], start)
         for key in result.get("code", ()):  # It has a hash of each file that an argument names.
             _relocate_argument(settings, key.split("."), start)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

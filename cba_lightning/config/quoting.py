@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-_PATHS = (
+PATHS = (
     *("data.root", "data.cache", "data.labels", "data.test_labels", "data.include"),
-    *("out", "continue_from"),
+    *("out", "like", "continue_from"),
 )
 # Hydra reads such a word as the string that it is.
 _WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][\w./+-]*", re.ASCII | re.IGNORECASE)
@@ -23,7 +23,7 @@ def quote_values(overrides: Iterable[str]) -> list[str]:
 
     def quote(override: str) -> str:
         key, equals, value = override.partition("=")
-        is_path = key.lstrip("+") in _PATHS
+        is_path = key.lstrip("+") in PATHS
         if not equals or re.search(r"^['\"]|\$\{" if is_path else r"['\"(\[{]", value):
             return override
         if key.lstrip("+") == "data.labels" and re.fullmatch(r"\[.*\]", value):

@@ -15,7 +15,10 @@ from cba_lightning.config.store import GROUPS, built_ins
 from cba_lightning.config.trainer_flags import REFUSED
 
 Values = dict[str, Any]
-_HEADER = "A first line `# @package _global_` counts only in UTF-8 without a byte-order mark."
+_HEADER = (
+    "Such a file's first line must be `# @package _global_`. If it is, save the file as UTF-8 "
+    "without a byte-order mark."
+)
 
 
 def checked_section(schema: Any, values: Any, prefix: str = "") -> Values:
@@ -86,7 +89,10 @@ def _part(group: str, values: Any) -> Values:
 
 def _target_of(key: str, values: Any) -> str:
     if not isinstance(values, dict) or not isinstance(values.get("_target_"), str):
-        raise UserError(f"{key} needs a _target_, the import path of its class. {_HEADER}")
+        raise UserError(
+            f"{key} needs a _target_, the import path of its class. Its file may also set the "
+            f"global settings. {_HEADER}"
+        )
     return values["_target_"]
 
 

@@ -7,15 +7,11 @@ from collections.abc import Container, Mapping
 from functools import cache
 from typing import Any
 
-from cba_lightning.common.settings import Changes, default_of
+from cba_lightning.common.settings import Changes, added_settings
 from cba_lightning.config.schema import PARTS, SETTINGS
 
 # The settings that earlier results lack, each with the value that those runs had in effect.
-ADDED = {
-    key: entry.metadata.get("earlier", default_of(entry))
-    for key, entry in SETTINGS.items()
-    if entry.metadata["added"]
-}
+ADDED = added_settings(SETTINGS)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

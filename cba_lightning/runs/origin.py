@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from cba_lightning.common.errors import UserError
+from cba_lightning.common.files import STARTED_IN
 from cba_lightning.common.loaded_text import PACKAGE, is_installed, loaded_text
 from cba_lightning.common.source_files import source_files
-from cba_lightning.config.inheritance import STARTED_IN
 from cba_lightning.config.quoting import as_string
 from cba_lightning.config.schema import Settings
 from cba_lightning.runs.run_folder import COMMAND_FILE, SOURCE_FOLDER, RunFolder

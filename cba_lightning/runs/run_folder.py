@@ -14,8 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cba_lightning.common.errors import UserError
-from cba_lightning.common.files import write_json
-from cba_lightning.config.inheritance import STARTED_IN
+from cba_lightning.common.files import STARTED_IN, write_json
 from cba_lightning.runs import result
 
 log = logging.getLogger(__name__)

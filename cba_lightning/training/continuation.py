@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from cba_lightning.common.errors import UserError, first_few
-from cba_lightning.config.inheritance import OF_THE_NEW_CLASSES, STARTED_IN
+from cba_lightning.config.inheritance import OF_THE_NEW_CLASSES
 from cba_lightning.config.parts import Stream
 from cba_lightning.config.schema import Settings
 from cba_lightning.config.targets import traits_of
@@ -119,7 +119,6 @@ def keep_state(plan: "Plan", objects: "RunObjects", result: Result) -> None:
         **{name: getattr(objects.evaluator, name) for name in _SCORES},
     }
     LearningState.of(objects.learning, plan.config, result.classes, facts).write(plan.folder.state)
-    (here / STARTED_IN).write_bytes(os.fsencode(os.path.relpath(Path.cwd(), here)))
 
 
 def parent_of(settings: Settings, dataset: Dataset) -> Parent:

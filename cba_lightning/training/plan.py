@@ -23,6 +23,7 @@ from cba_lightning.learning.closure import needs_closure
 from cba_lightning.runs.code import code_of
 from cba_lightning.runs.digests import digest
 from cba_lightning.runs.identity import group_name, run_name
+from cba_lightning.runs.likeness import say_how_it_differs
 from cba_lightning.runs.live_code import LiveCode
 from cba_lightning.runs.named_files import named_files
 from cba_lightning.runs.run_folder import RunFolder
@@ -66,6 +67,8 @@ def plan_run(settings: Settings, dataset: Dataset, callbacks: Sequence[object] =
     files = named_files(settings)
     code = code_of(settings, callbacks) | files
     parent = parent_of(settings, dataset) if settings.continue_from else None
+    if settings.like:
+        say_how_it_differs(config, code, dataset.fingerprint)
 
     rare_facts = _rare_facts(settings, dataset)
     facts = [code, dataset.classes, np.round([dataset.mean, dataset.std], 6).tolist(), *rare_facts]

@@ -74,11 +74,21 @@ def test_a_dry_run_says_what_is_done_and_trains_nothing(tiny, capsys):
 
 def test_a_bad_value_fails_its_job_alone(tiny, capsys):
     with pytest.raises(SystemExit, match="1"):
-        Sweep([*tiny, "method=er,ER", "buffer=5,000"], Composer()).launch()
+        Sweep([*tiny, "method=er,ER", "buffer=5,-1"], Composer()).launch()
     report = capsys.readouterr().out
-    assert "buffer=0 leaves er nothing to replay" in report
+    assert "buffer=-1 is not a number of slots" in report
     assert "Did you mean er?" in report
     assert [load_result(folder).config["buffer"] for folder in Path("runs").glob("er*")] == [5]
+
+
+def test_a_comma_between_thousands_is_refused():
+    with pytest.raises(UserError, match="Write thousands without one"):
+        jobs("buffer=200,5,000")
+
+
+def test_an_interpolation_follows_each_jobs_own_values():
+    sweep = Sweep(["optimizer.lr=0.1,0.2", "cba.virtual_lr=${optimizer.lr}"], Composer())
+    assert [compose(*job).cba.virtual_lr for job in sweep.expand()] == [0.1, 0.2]
 
 
 def planned(tmp_path, grid):

@@ -55,7 +55,7 @@ def digest_of_file(file):
 
 
 def files_of(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def test_it_trains_on_what_the_folder_gained_and_scores_all_classes(own):
