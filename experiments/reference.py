@@ -12,7 +12,7 @@ from cba_lightning.config.schema import SETTINGS
 from cba_lightning.config.store import built_ins, options
 from cba_lightning.config.targets import locate
 
-HEADER = ["Setting", "Default", "Values", ""]
+HEADER = ["Setting", "Default", "Values", "Meaning"]
 _BOUNDS = {"least": "≥", "above": ">", "most": "≤", "below": "<"}
 
 
