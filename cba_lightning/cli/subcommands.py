@@ -7,7 +7,7 @@ _MODULES = {
     "report": "cba_lightning.report.__main__",
     "select": "cba_lightning.select.__main__",
     "predict": "cba_lightning.predict",
-    "rescore": "cba_lightning.rescore",
+    "rescore": "cba_lightning.rescore.__main__",
 }
 SUBCOMMANDS = tuple(_MODULES)
 
