@@ -20,9 +20,10 @@ from cba_lightning.report.tables import by_column
 
 # A confusion matrix is at most this many cells wide. With more classes, neighbours share a cell.
 _MOST_CELLS = 250
-# Drawing takes most of a report's time. This much work, in empty figures, takes a few seconds.
-_MOST_WORK = 32
-_WORK_OF_A_CURVE, _WORK_OF_A_HEAT_MAP = 0.05, 0.33
+# Work is counted in empty figures. A report does this much, which takes about ten seconds, and
+# reading the runs counts towards it. However many there are, some work is left for drawing.
+_MOST_WORK, _LEAST_FOR_DRAWING = 50, 20
+_WORK_OF_A_RUN, _WORK_OF_A_CURVE, _WORK_OF_A_HEAT_MAP = 0.03, 0.05, 0.33
 _BANDS = "Bands are one standard deviation."
 
 
@@ -77,13 +78,13 @@ def plots(groups: Sequence[Group], names: Names) -> Iterator[Plot]:
             )
 
 
-def affordable(possible: Sequence[Plot]) -> list[Plot]:
-    """The most important plots that can be drawn in a few seconds. In a small report, all are."""
-    chosen, work = set(), 0.0
+def affordable(possible: Sequence[Plot], runs: int) -> list[Plot]:
+    """The most important plots that a report of so many runs has time for."""
+    chosen, left = set(), max(_MOST_WORK - _WORK_OF_A_RUN * runs, _LEAST_FOR_DRAWING)
     for plot in sorted(possible, key=lambda plot: plot.priority):
-        if work + plot.work <= _MOST_WORK:
+        if plot.work <= left:
             chosen.add(plot)
-            work += plot.work
+            left -= plot.work
     return [plot for plot in possible if plot in chosen]
 
 

@@ -42,6 +42,7 @@ def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
     if keys := unlabelled(groups):
         yield f"The runs also differ in {', '.join(map(names.of_setting, keys))}."
     yield from _repeats(comparison, names)
+    yield from dict.fromkeys(paper.to_beat for paper in comparison.papers.values() if paper.to_beat)
     if any(group.settings["data.validation"] != "0" for group in groups):
         yield "With data.validation, held-out training images are scored, not the test set."
     if readouts := {group.settings["eval.predict"] for group in groups} - {"null"}:

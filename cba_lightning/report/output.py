@@ -104,7 +104,8 @@ def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
     yield "tables/all.tex", latex.document(grids)
 
     possible, told = [*plots(groups, report.names)], told_notes(groups)
-    drawn, figures = possible if printing.all_figures else affordable(possible), []
+    runs = sum(len(group.runs) for group in groups)
+    drawn, figures = possible if printing.all_figures else affordable(possible, runs), []
     for plot in drawn:
         caption = " ".join([plot.caption, *told])
         image = render(plot.draw, caption)
@@ -121,7 +122,7 @@ def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
 
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        runs=sum(len(group.runs) for group in groups),
+        runs=runs,
         grids=[*grids.values()],
         figures=figures,
         not_drawn=not_drawn,

@@ -94,7 +94,8 @@ def test_a_true_zero_is_printed_in_a_matrix():
 
 @pytest.mark.slow
 def test_a_large_report_says_which_figures_it_left_out(add, monkeypatch, capsys):
-    monkeypatch.setattr("cba_lightning.report.figures._MOST_WORK", 2.5)
+    for limit in ("_MOST_WORK", "_LEAST_FOR_DRAWING"):
+        monkeypatch.setattr(f"cba_lightning.report.figures.{limit}", 2.5)
     add("method=er", {0: 10.0}, code={"mine": "a"})
     add("method=er", {1: 10.0}, code={"mine": "b"})
     main(["runs", "--same-versions", "er"])
