@@ -34,7 +34,13 @@ class Mix:
 
 @dataclass(frozen=True)
 class TaskData:
-    """A task's training images: those that its stream brings, and those withheld from it."""
+    """A task's training images, as `Method.start_task` and `Method.end_task` are given them.
+
+    Attributes:
+        task: The task.
+        images: The images that its stream brings.
+        withheld: The images that the method's `Mix` kept out of the stream.
+    """
 
     task: Task
     images: ImageSet
