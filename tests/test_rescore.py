@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ from cba_lightning.rescore.__main__ import main
 from cba_lightning.rescore.restored_run import RestoredRun
 from cba_lightning.runs.run_folder import RunFolder
 from tests.datasets import miniatures
-from tests.support import COLOURS, PLUGINS, ROOT, train, write_colour_classes
+from tests.gpu.stand_in import plugged_in
+from tests.support import COLOURS, PLUGINS, ROOT, train, with_method, write_colour_classes
 
 # The colours are too easy: on them, a wrong buffer or wrong weights would go unnoticed.
 DIGITS = (
@@ -44,7 +46,7 @@ class Inverting(ER):
 
 
 def rescore(*arguments, readouts="discriminant"):
-    main([*map(str, arguments), "--readouts", readouts, "--device", "cpu"])
+    main(["--device", "cpu", *map(str, arguments), "--readouts", readouts])
 
 
 def refusal(capsys, *arguments, **options):
@@ -144,6 +146,19 @@ def test_a_frozen_backbones_features_come_from_the_runs_cache():
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         assert_readouts_come_back(result, "--cache", "cache")
     assert 0 < sum(passes) < 40  # Neither the buffer nor the test set was computed.
+
+
+@pytest.mark.slow
+def test_a_prompt_method_with_a_buffer(tiny):
+    readouts = "eval.readouts=[average,mirror+discriminant]"
+    assert_readouts_come_back(train(*with_method("l2p", *tiny), readouts))
+
+
+@pytest.mark.slow
+def test_on_a_gpu(tiny):
+    with nullcontext() if torch.cuda.is_available() else plugged_in():
+        readouts = ("eval.predict=average+kernel", "eval.readouts=[batchnorm]")
+        assert_readouts_come_back(train(*tiny, *readouts, "device=cuda"), "--device", "cuda")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import torch
 from cba_lightning import OnlineClassifier, Result, load_classifier, load_result
 from cba_lightning.device import hardware
 from cba_lightning.report.collect import collect
+from cba_lightning.rescore.__main__ import main as rescore
 from cba_lightning.runs import result
 from tests.support import COLOURS, PLUGINS, dataset_of, train, write_colour_classes
 
@@ -106,6 +107,16 @@ def test_a_runs_state_is_continued_and_a_saved_classifier_goes_on(stored):
     child = train(f"continue_from={folder}", "device=cpu", "wandb.mode=disabled")
     assert (child.classes, child.images["train"]) == (list(COLOURS), 20)
     assert child.parent["missing_images"] == 0
+
+
+@each("*/rescorable")
+def test_readouts_are_added_to_a_run_as_they_were_when_it_was_new(stored):
+    """The run has a weight average and `eval.predict`, so it has every file that this reads."""
+    shutil.copytree(stored, "runs")
+    expected = json.loads(Path("runs/accuracies.json").read_text())
+    rescore(["runs", "--readouts", ",".join(expected), "--device", "cpu"])
+    readouts = load_result(next(Path("runs").glob("*/"))).readouts
+    assert {name: readouts[name]["acc"] for name in expected} == pytest.approx(expected)
 
 
 @each("*/stopped*")

@@ -43,9 +43,9 @@ class Readouts:
         rate: The least share by which the average moves towards the weights in a step.
         discriminant: Fits the head of that name, with the run's shrinkage.
         seed: Fixes the order of the images from which BatchNorm's statistics are renewed.
+        blocks: Whether the `blocks` stage can read the network. By default, `model` shows that.
 
     Attributes:
-        has_blocks: Whether the `blocks` stage can read the trained network.
         keeps_average: Whether any of the readouts needs the weight average.
         own: The copy of the method's predictor that `build` was last given.
         own_averages: The averages of that predictor's weights, by name, if they are kept.
@@ -60,6 +60,7 @@ class Readouts:
         rate: float,
         discriminant: FitHead,
         seed: int,
+        blocks: bool | None = None,
     ) -> None:
         self.names, self.buffer, self.classes = names, buffer, classes
         self.rate, self.seed = rate, seed
@@ -74,7 +75,9 @@ class Readouts:
                 f"{buffer.size:,}. Give a smaller buffer, or `discriminant` in its place."
             )
         self._warnings: set[str] = set()
-        self.has_blocks = has_blocks(model)
+        self._has_blocks = has_blocks(model) if blocks is None else blocks
+        if any("blocks" in name for name in names) and not self._has_blocks:
+            self._warn(_NO_BLOCKS)
         self.keeps_average = any(name.startswith("average") for name in names)
         self.own: Predictor | None = None
         self.own_averages: dict[str, Tensor] | None = None
@@ -118,7 +121,7 @@ class Readouts:
         """The stages that change the features, without any that this predictor cannot serve."""
         view = [stage for stage in stages if stage in VIEWS]
         backbone = predictor.backbone if isinstance(predictor, Classifier) else None
-        if "blocks" in view and not (self.has_blocks and hasattr(backbone, "block_features")):
+        if "blocks" in view and not (self._has_blocks and hasattr(backbone, "block_features")):
             view.remove("blocks")
             self._warn(_NO_BLOCKS)
         return tuple(view)

@@ -77,9 +77,9 @@ def _comma_separated(text: str) -> list[str]:
 
 
 def _folders_in(roots: list[Path]) -> list[Path]:
-    from cba_lightning.report.collect import _run_folders  # This imports pandas, which is slow.
+    from cba_lightning.report.collect import run_folders  # This imports pandas, which is slow.
 
-    if not (folders := list(_run_folders(roots))):
+    if not (folders := list(run_folders(roots))):
         raise UserError(f"There are no runs in {', '.join(map(str, roots))}.")
     return folders
 

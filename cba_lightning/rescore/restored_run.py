@@ -133,8 +133,8 @@ class RestoredRun:
             scoring.average_rate,
             discriminant,
             self.settings.seed,
+            self.inputs.has_blocks,
         )
-        readouts.has_blocks = self.inputs.has_blocks
         if readouts.keeps_average:
             weights = self.predictor.named_parameters()
             readouts.load_state_dict([self.averages.get(name, own) for name, own in weights])
