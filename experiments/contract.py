@@ -24,6 +24,8 @@ PUBLIC = (
     "memory.buffer.Buffer",
     "models.classifier.Classifier",
     "methods.teacher.Teacher",
+    "methods.prompting.PromptMethod",
+    "models.promptable.PromptableViT",
     "models.batchnorm.frozen_statistics",
     "models.feature_heads.nearest_mean_classifier",
     "memory.policies.Policy",
@@ -37,6 +39,7 @@ _ONLY = {
     "Buffer": "capacity images labels __len__ add_field sample read write replace contents",
     "Classifier": "backbone head forward features features_and_stages features_of with_head "
     "snapshot",
+    "PromptMethod": "seen build_backbone",
     "Adaptor": "task offset",
 }
 # Of any other class, the page shows every member without a leading underscore, except these.
