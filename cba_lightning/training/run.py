@@ -149,7 +149,7 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
     curriculum, stream = objects.curriculum, objects.stream
     shown = ", ".join(curriculum.classes[:10]) + (", ..." if len(curriculum.classes) > 10 else "")
     tasks, scored_tasks = len(curriculum.tasks), len(curriculum.scored_tasks)
-    log.info("%d classes in %d tasks: %s", len(curriculum.classes), scored_tasks, shown)
+    log.info("%d classes in %s: %s", len(curriculum.classes), _count(scored_tasks, "task"), shown)
     if plan.parent:
         facts = plan.parent.description
         log.info(
@@ -163,9 +163,12 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
     if curriculum.left_out:
         log.info("The stream leaves out %s training images.", f"{curriculum.left_out:,}")
     scored_on = "validation" if plan.settings.data.validation else "test"
+    steps = _count(len(stream), "step")
+    if stream.dropped:
+        steps += f", with {_count(stream.dropped, 'image')} dropped in short last batches"
     log.info(
         f"{len(curriculum.train):,} training and {len(curriculum.test):,} {scored_on} images; "
-        f"{len(stream):,} steps, with {stream.dropped:,} images dropped in short last batches"
+        f"{steps}"
     )
     for note in plan.dataset.notes:
         log.info("%s", note)
@@ -173,3 +176,7 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
         log.warning(
             "Smaller than a batch, so trained as one short batch: task %s", ", ".join(short)
         )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
