@@ -1,7 +1,7 @@
 """Streaming linear discriminant analysis (Hayes and Kanan, 2020), shrunk as in RanDumb."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.methods.base import Batches, Method, Outputs, Terms
@@ -20,13 +20,7 @@ class SLDA(Method):
     products: Tensor
 
     def setup(self) -> None:
-        backbone = self.model.backbone
-        if backbone.state_dict() and not isinstance(backbone, Frozen):
-            raise UserError("SLDA sums features that must not change. Give backbone.frozen=true.")
-        classes, size = self.context.classes, self.context.feature_size
-        shapes = {"counts": (classes,), "sums": (classes, size), "products": (size, size)}
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self._start_sums(self.context.feature_size)
 
     def batches(self, step: Step) -> Batches:
         return {"stream": step.stream()}
@@ -35,12 +29,26 @@ class SLDA(Method):
         return {}
 
     def after_step(self, step: Step, outputs: Outputs) -> None:
-        features = outputs["stream"].features.double()
-        self.counts.index_add_(0, step.labels, features.new_ones(len(features)))
-        self.sums.index_add_(0, step.labels, features)
-        self.products.addmm_(features.T, features)
+        self._add(outputs["stream"].features, step.labels)
 
     def predictor(self) -> Classifier:
+        return self.model.with_head(self._discriminant())
+
+    def _start_sums(self, size: int) -> None:
+        backbone, classes = self.model.backbone, self.context.classes
+        if backbone.state_dict() and not isinstance(backbone, Frozen):
+            raise UserError("SLDA sums features that must not change. Give backbone.frozen=true.")
+        shapes = {"counts": (classes,), "sums": (classes, size), "products": (size, size)}
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def _add(self, features: Tensor, labels: Tensor) -> None:
+        features = features.double()
+        self.counts.index_add_(0, labels, features.new_ones(len(features)))
+        self.sums.index_add_(0, labels, features)
+        self.products.addmm_(features.T, features)
+
+    def _discriminant(self) -> nn.Linear:
         count, size = float(self.counts.sum()), len(self.products)
         means = self.sums / self.counts.clamp(min=1)[:, None]
         covariance = (self.products - self.sums.T @ means) / count
@@ -53,4 +61,4 @@ class SLDA(Method):
             shrinkage = above / max(above, below)
         covariance *= 1 - shrinkage
         covariance.diagonal().add_(shrinkage * variance)
-        return self.model.with_head(gaussian_head(means, covariance, self.counts > 0))
+        return gaussian_head(means, covariance, self.counts > 0)
