@@ -4,9 +4,10 @@ A table that is too wide gets smaller type, and then its standard deviations go 
 If it is still too wide, it is cut into blocks of columns that stand one under another.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from cba_lightning.report.formats import Grid
 from cba_lightning.report.tabular import Layout, Tabular, escape, tabular
@@ -14,6 +15,8 @@ from cba_lightning.report.tabular import Layout, Tabular, escape, tabular
 # These sizes, in points, are those of the usual two-column conference styles.
 _COLUMN_WIDTH, _PAGE_WIDTH = 236, 484
 _FLOAT_HEIGHT = 510  # This leaves room for a caption, even on the short page of an article.
+_ROWS_IN_A_PAPER = 60  # A longer table is not worth the time that it takes to try each layout.
+_MOST_WAITING_FLOATS = 12  # LaTeX stops if too many floats wait for a page.
 # This corrects what the estimate missed, and fits the table to a page that is narrower than ours.
 _NO_WIDER_THAN_THE_TEXT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
@@ -25,7 +28,7 @@ def to_latex(grid: Grid, label: str, wide: bool) -> str:
     environment, place = ("table*", "tp") if wide else ("table", "htbp")
     # In the notes, a character is about 4 points wide, and a line is 9.5 points high.
     pages, lines = _pages(blocks, notes_height=9.5 * (4 * len(notes) / width + 1)), []
-    for page in pages:
+    for number, page in enumerate(pages, start=1):
         lines += [rf"\begin{{{environment}}}[{place}]", r"\centering"]
         if page is pages[0]:
             lines += [rf"\caption{{{_caption(grid)}}}", rf"\label{{{label}}}"]
@@ -39,6 +42,8 @@ def to_latex(grid: Grid, label: str, wide: bool) -> str:
         if page is pages[-1]:
             lines.append(rf"\parbox{{\linewidth}}{{\footnotesize {escape(notes)}}}")
         lines.append(rf"\end{{{environment}}}")
+        if number % _MOST_WAITING_FLOATS == 0:
+            lines.append(r"\clearpage")
     return "\n".join(lines) + "\n"
 
 
@@ -64,26 +69,30 @@ def _fit(grid: Grid, width: float) -> tuple[Layout, list[Tabular]]:
     compact = Layout(compact=True, longest_line=round(width / 5 / (grid.label_columns + 1)))
     stacked = replace(compact, stacked=True)
     layouts = [Layout(), compact, replace(stacked, keeps_deviation=True), stacked]
+    if len(grid.rows) > _ROWS_IN_A_PAPER:
+        layouts = [compact]
     candidates = {}
     for layout in layouts:
         whole = tabular(grid, grid.value_columns, layout)
         if whole.width <= width and whole.height <= _FLOAT_HEIGHT:
             return layout, [whole]
         if layout.compact:
-            candidates[layout] = [*_cut(grid, layout, width)]
+            groups = _cut_columns(grid, layout, width)
+            candidates[layout] = [
+                block for columns in groups for block in _cut_rows(grid, columns, layout)
+            ]
 
-    def drawbacks(layout: Layout) -> tuple[bool, bool, float]:
+    def drawbacks(layout: Layout) -> tuple[bool, float]:
         blocks = candidates[layout]
-        is_too_wide = any(block.width > 1.05 * width for block in blocks)
-        is_too_tall = any(block.height > _FLOAT_HEIGHT for block in blocks)
-        return is_too_wide, is_too_tall, sum(block.height for block in blocks)
+        is_too_wide = any(block.width > 1.02 * width for block in blocks)
+        return is_too_wide, sum(block.height for block in blocks)
 
     best = min(candidates, key=drawbacks)
     return best, candidates[best]
 
 
-def _cut(grid: Grid, layout: Layout, width: float) -> Iterator[Tabular]:
-    """Blocks that fit the width. Columns under one heading stay together wherever they fit."""
+def _cut_columns(grid: Grid, layout: Layout, width: float) -> list[list[int]]:
+    """The columns of each block. Those under one heading stay together wherever they fit."""
 
     def fits(columns: Sequence[int]) -> bool:
         return tabular(grid, columns, layout).width <= width
@@ -92,14 +101,28 @@ def _cut(grid: Grid, layout: Layout, width: float) -> Iterator[Tabular]:
     for _, members in groupby(grid.value_columns, key=grid.headings.__getitem__):
         columns = [*members]
         pieces += [columns] if fits(columns) else [[column] for column in columns]
-    chosen = pieces[0]
+    blocks = pieces[:1]
     for piece in pieces[1:]:
-        if fits(chosen + piece):
-            chosen = chosen + piece
+        if fits(blocks[-1] + piece):
+            blocks[-1] += piece
         else:
-            yield tabular(grid, chosen, layout)
-            chosen = piece
-    yield tabular(grid, chosen, layout)
+            blocks.append(piece)
+    return blocks
+
+
+def _cut_rows(grid: Grid, columns: Sequence[int], layout: Layout) -> list[Tabular]:
+    """These columns in blocks that each fit a page. A row of gains stays under its own row."""
+    whole = tabular(grid, columns, layout)
+    if whole.height <= _FLOAT_HEIGHT:
+        return [whole]
+    starts = [index for index, is_gain in enumerate(grid.is_gain) if not is_gain]
+    # The spare fifth is for the repeated header, for rows of unequal height, and for the notes.
+    count = math.ceil(whole.height / (0.8 * _FLOAT_HEIGHT))
+    cuts = [*starts[:: math.ceil(len(starts) / count)], len(grid.rows)]
+    parts = [
+        replace(grid, rows=grid.rows[a:b], is_gain=grid.is_gain[a:b]) for a, b in pairwise(cuts)
+    ]
+    return [tabular(part, columns, layout) for part in parts]
 
 
 def _pages(blocks: Sequence[Tabular], notes_height: float) -> list[list[Tabular]]:

@@ -1,5 +1,6 @@
 """The report's tables in a paper."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -66,6 +67,22 @@ def test_seven_columns_stay_readable_and_inside_a_two_column_page(add, cells):
     cells("--bare")
     Path("report/tables/summary.tex").write_text(rf"\resizebox{{\linewidth}}{{!}}{{{summary()}}}")
     assert smallest_type(compile_paper()[1]) < 4  # The measurement does see a table that shrinks.
+
+
+@needs_latex
+@pytest.mark.slow
+def test_a_long_table_continues_on_further_pages_and_loses_no_row(add, cells):
+    file = add("method=er", [10.0]) / "result.json"
+    content = json.loads(file.read_text())
+    for number in range(1, 70):
+        content["config"]["optimizer"]["lr"] = number
+        Path(f"runs/{number}").mkdir()
+        Path(f"runs/{number}/result.json").write_text(json.dumps(content))
+    cells()
+    log, pdf = compile_paper()
+    assert "Float too large" not in log
+    assert smallest_type(pdf) > 6.7
+    assert len(set(re.findall(r"optimizer.lr=[\d.]+\)", summary()))) == 70
 
 
 def test_bare_is_one_tabular_with_its_notes_as_comments(add, cells):
