@@ -106,6 +106,7 @@ def test_it_gives_what_asking_in_advance_gives_and_changes_nothing_else(capsys):
     assert (before.folder / "result.json").read_bytes() == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predict", ["average+root+kernel", "nearest_mean"])
 def test_a_run_that_predicts_with_a_readout_keeps_each_weight_once(predict):
     settings = (f"eval.predict={predict}", f"eval.readouts=[{READOUTS},{AVERAGED}]")
@@ -134,6 +135,7 @@ def test_each_kind_of_predictor_and_stream(settings):
     assert_readouts_come_back(train(*DIGITS, readouts, *settings.split()))
 
 
+@pytest.mark.slow
 def test_a_frozen_backbones_features_come_from_the_runs_cache():
     frozen = ("backbone.frozen=true", "augment=none", "data.cache=cache")
     result = train(*DIGITS, *frozen, "eval.readouts=[kernel]")
@@ -177,6 +179,7 @@ def test_a_users_own_predictor(name, monkeypatch):
     assert_readouts_come_back(result, "--trust", f"own_predictors.{name}")
 
 
+@pytest.mark.slow
 def test_a_continued_run_needs_no_parent_and_a_parent_needs_its_data(tiny, capsys):
     colours = list(COLOURS.items())
     write_colour_classes(Path("photos"), dict(colours[:4]))
