@@ -115,7 +115,8 @@ def _batches_from(
     model: Classifier, images: ImageSet, name: str, first_batch: np.ndarray, row: int
 ) -> Iterator[np.ndarray]:
     batch_size = BATCH_SIZES[images.device.type]
-    log.info("The feature cache lacks %s %s images.", f"{len(images) - row:,}", name)
+    message = "Computing the features of %s %s images. Later runs read them from the cache."
+    log.info(message, f"{len(images) - row:,}", name)
     starts = range(row, len(images), batch_size)
     for start in progress_bar("Caching features", starts, unit="batch"):
         yield _features(model, images[start : start + batch_size]) if start else first_batch
