@@ -29,7 +29,7 @@ def test_buffer_spellings(given, slots):
         ("buffer=-5", "buffer=-5 is not a number of slots"),
         ("buffer=0.5", "buffer=0.5 is not a number of slots"),
         ("buffer=true", "buffer=True is not a number of slots"),
-        ("buffer=0", "buffer=0 leaves er nothing to replay"),
+        ("buffer=0", "buffer=0 leaves CBA's outer step nothing to draw"),
         ("buffer=5,000", "buffer=5,000 lists several values"),
         ("stream.blur=150", "stream.blur=150.0 must be at least 0 and at most 100"),
         ("stream.blur=0.3", "is a percentage, from 1 to 100. Did you mean 30?"),
