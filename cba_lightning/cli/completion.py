@@ -1,13 +1,14 @@
 """Tab completion, through argcomplete. It imports neither torch nor any module of the user's."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import argcomplete
-from argcomplete.completers import DirectoriesCompleter, FilesCompleter
+from argcomplete.completers import BaseCompleter, DirectoriesCompleter, FilesCompleter
 
 from cba_lightning.cli.flags import COMMAND, argument_parser
 from cba_lightning.cli.subcommands import SUBCOMMANDS, module_of
@@ -34,14 +35,22 @@ def answer_the_shell() -> None:
         argcomplete.autocomplete(parser, always_complete_options=False)
         return
 
-    def complete(prefix: str, action: Any, parsed_args: Namespace, **_: Any) -> Iterable[str]:
-        if action.dest != "overrides":
-            return FilesCompleter()(prefix)
-        first_words = SUBCOMMANDS if len(finished_words) == 1 else ()
-        return [*first_words, *_overrides(prefix, parsed_args.config_dir)]
-
     parser = _WithoutOverrides(COMMAND, parents=[argument_parser()], add_help=False)
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=complete)
+    completer = _Completer(is_first_word=len(finished_words) == 1)
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=completer)
+
+
+@dataclass
+class _Completer(BaseCompleter):
+    """Completes the words of the command that trains, other than the names of its flags."""
+
+    is_first_word: bool
+
+    def __call__(self, *, prefix: str, action: Action, parsed_args: Namespace, **_: Any) -> Any:
+        if action.dest != "overrides":  # It is the value of a flag, such as --config-dir.
+            return FilesCompleter()(prefix)
+        subcommands = SUBCOMMANDS if self.is_first_word else ()
+        return [*subcommands, *_overrides(prefix, parsed_args.config_dir)]
 
 
 class _WithoutOverrides(ArgumentParser):

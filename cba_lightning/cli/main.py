@@ -16,8 +16,9 @@ from cba_lightning.cli.flags import argument_parser
 from cba_lightning.cli.help import help_text
 from cba_lightning.cli.imports import importing_much
 from cba_lightning.cli.job import settings_of_job, train_in_this_process
+from cba_lightning.cli.subcommands import SUBCOMMANDS
 from cba_lightning.cli.sweep import Sweep
-from cba_lightning.common.errors import UserError, check_line_ending
+from cba_lightning.common.errors import UserError, check_line_ending, suggest
 from cba_lightning.config.compose import Composer, overrides_in
 from cba_lightning.config.like import key_of
 from cba_lightning.config.quoting import quote_values
@@ -54,6 +55,12 @@ def main() -> None:
 
 def _parse_arguments() -> Namespace:
     arguments = argument_parser().parse_intermixed_args()
+    for word in filter(str.isalpha, arguments.overrides):
+        if word in SUBCOMMANDS:
+            raise UserError(f"{word} must be the first word: cba-lightning {word} ...")
+        raise UserError(
+            f"{word} is neither name=value nor a subcommand. {suggest(word, SUBCOMMANDS)}"
+        )
     if arguments.shell_completion:
         raise UserError('For tab completion, run: eval "$(cba-lightning --completion bash)"')
     if arguments.manifest and not arguments.prepare:

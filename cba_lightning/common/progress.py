@@ -42,5 +42,5 @@ class _Lines(tqdm):
         pass
 
     @classmethod
-    def write(cls, s: str, file: Any = None, end: str = "\n", nolock: bool = False) -> None:
+    def write(cls, s: Any, file: Any = None, end: Any = "\n", nolock: bool = False) -> None:
         print(s + end, end="", file=file, flush=True)  # One write keeps parallel jobs' lines whole.

@@ -34,7 +34,7 @@ _SECTIONS = {*PARTS, *(key.rpartition(".")[0] for key in SETTINGS)}
 
 def by_dotted_name(settings: Mapping[str, Any], prefix: str = "") -> Values:
     """Flatten the sections. A dictionary that is one argument of a class stays one value."""
-    values = {}
+    values: Values = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if key in _SECTIONS and isinstance(value, dict):

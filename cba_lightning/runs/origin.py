@@ -4,6 +4,7 @@ Both are for people to read. Nothing in this package runs or imports them.
 """
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -17,6 +18,8 @@ from cba_lightning.common.source_files import source_files
 from cba_lightning.config.quoting import as_string
 from cba_lightning.config.schema import Settings
 from cba_lightning.runs.run_folder import COMMAND_FILE, SOURCE_FOLDER, RunFolder
+
+_MAY_BE_NEWER = b"# The run may have loaded an earlier version of this file.\n"
 
 
 def keep_origin(
@@ -47,9 +50,15 @@ def keep_origin(
 
 def _command_text(folder: RunFolder, command: Sequence[str] | None) -> str:
     if command is not None:
-        return shlex.join(["cba-lightning", *command]) + "\n"
-    like = shlex.quote(f"like={as_string(str(folder.path))}")
+        return " ".join(["cba-lightning", *map(_for_the_shell, command)]) + "\n"
+    like = _for_the_shell(f"like={as_string(str(folder.path))}")
     return f"# This run was started from Python. For its settings, use:\ncba-lightning {like}\n"
+
+
+def _for_the_shell(word: str) -> str:
+    """Hydra's single quotes are easier to read inside double ones, where those are safe."""
+    suits_double_quotes = "'" in word and not re.search(r'["$`\\!]', word)
+    return f'"{word}"' if suits_double_quotes else shlex.quote(word)
 
 
 def _own_sources(settings: Settings, code: Mapping[str, str]) -> Iterator[tuple[Path, bytes]]:
@@ -67,10 +76,15 @@ def _own_sources(settings: Settings, code: Mapping[str, str]) -> Iterator[tuple[
             is_own = file.module in modules
         else:
             is_own = package == package_of_method or not is_installed(file.path)
-        if is_own and (text := loaded_text(file.module, file.path)) is not None:
+        if is_own:
             levels = file.module.count(".") + (file.path.name == "__init__.py")
-            yield file.path.relative_to(file.path.parents[levels]), text
+            yield file.path.relative_to(file.path.parents[levels]), _text(file.module, file.path)
 
     script = Path(getattr(sys.modules["__main__"], "__file__", ""))  # A notebook has no file.
-    if "__main__" in modules and script.is_file() and (text := loaded_text("__main__", script)):
-        yield Path(script.name), text
+    if "__main__" in modules and script.is_file():
+        yield Path(script.name), _text("__main__", script)
+
+
+def _text(module: str, file: Path) -> bytes:
+    text = loaded_text(module, file)
+    return _MAY_BE_NEWER + file.read_bytes() if text is None else text

@@ -72,6 +72,11 @@ def in_this_process(monkeypatch, *words):
     main.main()
 
 
+def test_a_mistyped_subcommand_is_pointed_out(monkeypatch):
+    with pytest.raises(SystemExit, match="Did you mean report"):
+        in_this_process(monkeypatch, "repot", "runs")
+
+
 def test_a_sweeps_job_keeps_a_command_that_finds_it_alone(tiny, monkeypatch, capsys):
     Path("my dir/experiment").mkdir(parents=True)
     Path("my dir/experiment/two.yaml").write_text(

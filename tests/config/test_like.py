@@ -39,6 +39,7 @@ def stored_run(*overrides, composer=COMPOSER, **edits):
         ("method=mkd buffer=200 data.validation=0.1", "method=er"),  # Its augmentation goes.
         ("method=er buffer=200 data.validation=0.1", "data=cifar100"),
         ("method=sgd", "method=er"),
+        ("method=l2p protocol=singleprompt data=cifar100", "method=mvp"),
         ("protocol=mai stream.epochs=2", "stream=si_blurry"),
         ("backbone=timm backbone.name=resnet18", "backbone.name=resnet34"),
     ],
