@@ -270,6 +270,3 @@ def _unfinished(folder: Path) -> Problem:
         return Problem(folder, "failed", str(status["message"]), status.get("config"))
     detail = "Still running." if RunFolder(folder).busy else "Stopped. The same command resumes it."
     return Problem(folder, "unfinished", detail, status.get("config"))
-
-
-_run_folders = run_folders

@@ -37,7 +37,7 @@ STYLE: Any = {
 _TYPE: Any = {"font.family": ["STIXGeneral", "DejaVu Sans"], "font.size": 9, "legend.fontsize": 8}
 _MOST_IN_ONE_PANEL = 10
 _PANEL_WIDTH, _PANEL_HEIGHT = 3.3, 2.3  # The height leaves out the legend.
-_LEFT, _RIGHT, _BOTTOM = 0.48, 0.14, 0.42  # These margins hold the ticks and the labels.
+_LEFT, _RIGHT, _BOTTOM = 0.52, 0.14, 0.42  # These margins hold the ticks and the labels.
 _LEGEND_LINE, _LEGEND_LETTER, _LEGEND_HANDLE = 0.148, 0.066, 0.4
 
 
@@ -103,8 +103,7 @@ def panels(curves: Sequence[Curve], x_label: str, y_label: str, x_counts: Counts
         legend.add(axes, [_draw(axes, curve, index) for index, curve in enumerate(part)])
         axes.set(xlabel=x_label, ylabel=y_label)
     _mark_x(grid[0], np.unique(np.hstack([curve.x for curve in curves])), x_counts)
-    low, high = grid[0].get_ylim()
-    grid[0].set_ylim(max(low, 0), min(high, 102))
+    _mark_y(grid[0])
     return figure
 
 
@@ -124,6 +123,7 @@ def scatter(points: dict[str, list[Curve]]) -> Figure:
             axes.set_xlim(0, 1.1 * np.nanmax(x))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel=title, ylabel="ACC (%)")
+    _mark_y(grid[0])
     return figure
 
 
@@ -212,7 +212,6 @@ def _panels(count: int, legend_height: float) -> tuple[Figure, list[Axes]]:
         left, bottom = column * _PANEL_WIDTH + _LEFT, height - (row + 1) * row_height + _BOTTOM
         shared = grid[0] if grid else None
         grid.append(figure.add_axes((left / width, bottom / height, *size), sharey=shared))
-    grid[0].yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     return figure, grid
 
 
@@ -256,6 +255,13 @@ def _draw(axes: Axes, curve: Curve, index: int) -> Line2D:
         else:
             axes.vlines(curve.x, *band, color=look.colour, alpha=0.6, linewidth=0.7, zorder=1)
     return line
+
+
+def _mark_y(axes: Axes) -> None:
+    """The ticks are whole percentages, because the margin has no room for decimals."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(math.floor(low), 0), min(math.ceil(high), 102))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True))
 
 
 def _mark_x(axes: Axes, values: np.ndarray, x_counts: Counts) -> None:
