@@ -136,7 +136,8 @@ def test_the_report_says_where_each_method_was_tuned_and_where_not(add, template
         dataclasses.replace(template, config=config).write(Path("runs", str(index)))
     place = "for ER, on Digits, 50 slots, backbone.width=16, stream.updates=1: optimizer.lr among"
     assert re.findall(r"^(?:Tuned|Not tuned|No tuning).*", notes(), re.MULTILINE) == [
-        f"Tuned on validation images, {place} 0.01, 0.1, in 2 trials.",
+        f"Tuned on validation images, {place} 0.01, 0.1, in 2 trials. "
+        "Chosen: optimizer.lr=0.1 for ER.",
         "Not tuned, but given those values: all on Digits, 20 slots; "
         "ER (backbone.width=8, stream.updates=1); ER (backbone.width=16, stream.updates=4).",
         "No tuning is recorded for: DER++.",
@@ -146,7 +147,7 @@ def test_the_report_says_where_each_method_was_tuned_and_where_not(add, template
     add("method=er data=digits optimizer.lr=1", [5])
     RunFolder(Path("runs/0")).mark_requested(select("--force")["tuned"])
     RunFolder(Path("runs/0")).mark_requested()
-    assert re.findall(r"optimizer.lr among (.*)", notes()) == ["0.01, 0.1, 1, in 3 trials."]
+    assert re.findall(r"optimizer.lr among (.*trials.)", notes()) == ["0.01, 0.1, 1, in 3 trials."]
 
 
 def test_what_cannot_be_chosen_among_is_refused(add):
