@@ -65,7 +65,7 @@ def floor(groups: Sequence[Group], validated: bool) -> list[Group]:
     return [
         group
         for group in groups
-        if group.settings["method"] == "slda"
+        if group.settings["method"] in ("slda", "random_slda")
         and _is_vit(group)
         and not _is_vit(group, "tiny")
         and _is_validated(group) == validated

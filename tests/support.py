@@ -73,6 +73,8 @@ TINY_VIT = (
 
 def with_method(name, *settings):
     """The settings with this method. If it needs a ViT, a tiny one replaces their backbone."""
+    if name == "random_slda":
+        return (*settings, f"method={name}", "method.columns=64")
     if name not in VIT_METHODS:
         return (*settings, f"method={name}")
     small_router = ("method.columns=32", "method.ridge=10") if name == "flyprompt" else ()

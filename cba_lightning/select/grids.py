@@ -44,7 +44,7 @@ def grid_for(config: dict[str, Any], folder: Path) -> Grid:
         if any(given.get(key) != wanted[key] for key in _identity(part) if key in wanted):
             grid[part], given = _option(part, config, grid, config_dir)
     # The check needs these settings before it can fill in the defaults that the classes hold.
-    needed = re.compile(r"data\..*|.*\._target_|backbone\.name")
+    needed = re.compile(r"data\..*|.*\._target_|backbone\.name|buffer|mask")
     grid |= _changes({k: v for k, v in wanted.items() if needed.fullmatch(k)}, given, given)
     try:
         grid |= {"buffer": wanted["buffer"]} | _changes(wanted, _checked(grid, config_dir), given)
@@ -80,9 +80,15 @@ def _option(
     for option in dict.fromkeys([*(one for one in likely if one in known), *sorted(known)]):
         with suppress(UserError):  # A broken file that the run did not use is no obstacle.
             given = _unchecked(grid | {part: option}, config_dir)
-            if given[f"{part}._target_"] == config[part]["_target_"]:
+            if _suits(part, given, flatten(config)):
                 return option, given
     return _PARTS[part], _unchecked(grid | {part: _PARTS[part]}, config_dir)
+
+
+def _suits(part: str, given: dict[str, Any], run: dict[str, Any]) -> bool:
+    """Whether an option has the run's part. A backbone's further keys could name other weights."""
+    has_more = part == "backbone" and any(k.startswith("backbone.") for k in {*given} - {*run})
+    return not has_more and all(given[key] == run[key] for key in _identity(part))
 
 
 def _unchecked(grid: Grid, config_dir: Path | None) -> dict[str, Any]:

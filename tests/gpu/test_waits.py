@@ -67,7 +67,7 @@ def test_a_step_has_the_losses_of_the_cpu_and_never_waits(tiny, on_gpu, settings
     name = settings[0].removeprefix("method=")
     # OnPro reads its prototypes, from the second task on.
     assert waits.total() == (6 if name == "onpro" else 0)
-    assert ("convolution_backward" in stand_in.operators) == (name != "slda")
+    assert ("convolution_backward" in stand_in.operators) == (not name.endswith("slda"))
     assert not stand_in.operators & NONDETERMINISTIC
 
 

@@ -174,6 +174,7 @@ def test_what_cannot_be_chosen_among_is_refused(add):
             pytest.param(one, marks=pytest.mark.slow)
             for one in (
                 "protocol=ocm method=scr data=tinyimagenet optimizer.lr=1e-5 stream=si_blurry",
+                "protocol=singleprompt method=der_cba buffer=500 mask=none backbone=vit_tiny",
                 "experiment=best stream.tasks=[50,50] scheduler=cosine optimizer.lr=0.5",
                 "experiment=pretrained data.root=2024_01/é data.include=*/a/* +backbone.a=1",
                 "optimizer.momentum=0.9 +optimizer.nesterov=true cba._target_=two_totals.TwoTotals",
