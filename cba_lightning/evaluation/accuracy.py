@@ -14,6 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.datasets.images import ImageSet
+from cba_lightning.methods.mask import keep_classes
 from cba_lightning.models.classifier import Predictor
 from cba_lightning.stream.tasks import Task
 
@@ -42,13 +43,14 @@ class TaskAccuracy(Metric):
         self.add_state("confidences", [], dist_reduce_fx="cat")
         self.add_state("has_nan", torch.tensor(False), dist_reduce_fx="max")
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Add a batch of logits (B, C) and their true labels (B,)."""
+    def update(self, logits: Tensor, labels: Tensor, kept: Tensor | None = None) -> None:
+        """Add logits (B, C) and true labels (B,). Only the `kept` classes (C,) are predicted."""
         if logits.shape != (expected := (len(labels), len(self.task_of))):
             raise UserError(
                 f"The predictor must give a score for each image and class, of shape {expected}, "
                 f"and not {tuple(logits.shape)}."
             )
+        logits = keep_classes(logits, kept)
         within_task = logits.masked_fill(self.task_of != self.task_of[labels, None], -torch.inf)
         self.rows.append(torch.stack([labels, logits.argmax(1), within_task.argmax(1)], dim=1))
         self.confidences.append(logits.softmax(dim=1).amax(dim=1))
@@ -105,6 +107,7 @@ def evaluate(
     tasks: Sequence[Task],
     test_tasks: np.ndarray,
     batch_size: int,
+    kept: Tensor | None = None,
 ) -> dict[str, TaskAccuracy]:
     """Evaluate each predictor. Those that differ only in their heads share their forward passes.
 
@@ -114,6 +117,7 @@ def evaluate(
         tasks: The tasks, which say what classes each of them has.
         test_tasks: The task of each test image.
         batch_size: The number of images in a forward pass.
+        kept: Which classes (C,) may be predicted. By default, all may.
     """
     scores = {name: TaskAccuracy(tasks, test_tasks).to(images.device) for name in predictors}
     by_features = defaultdict(list)
@@ -126,5 +130,5 @@ def evaluate(
         for pixels, labels in images.batches(batch_size):
             features = network.features(pixels)
             for name, head in heads.items():
-                scores[name].update(head(features), labels)
+                scores[name].update(head(features), labels, kept)
     return scores

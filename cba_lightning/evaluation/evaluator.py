@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cba_lightning.common.errors import DivergedError
 from cba_lightning.datasets.hold_out import rank_within_class
@@ -115,15 +116,17 @@ class Evaluator:
             return
         with self._scoring(learner):
             predictor = as_predictor(learner.method.predictor())
+            # Under a mask, nothing has trained the logits of the classes that are still to come.
+            kept = None if learner.mask is None else learner.mask.seen
             if anytime:
-                self._add_point(predictor, batch)
+                self._add_point(predictor, batch, kept)
             if seen:
                 self.seen_curve.add_point(predictor, batch)
             if row:
                 assert predictor is not None, "A method must be able to predict at a task's end."
                 if self.feature_cache:
                     self.feature_cache.check_weights()
-                self._add_row(predictor, batch)
+                self._add_row(predictor, batch, kept)
 
     @contextmanager
     def _scoring(self, learner: Learner) -> Iterator[None]:
@@ -139,24 +142,27 @@ class Evaluator:
         return self.test_tasks < self.reached[batch.task.index]
 
     def _accuracies(
-        self, predictor: Predictor, batch: StreamBatch, chosen: np.ndarray
+        self, predictor: Predictor, batch: StreamBatch, chosen: np.ndarray, kept: Tensor | None
     ) -> dict[str, list[float]]:
-        return self._score({OWN_PREDICTION: predictor}, batch, chosen)[OWN_PREDICTION].compute()
+        scores = self._score({OWN_PREDICTION: predictor}, batch, chosen, kept)
+        return scores[OWN_PREDICTION].compute()
 
     def _by_task(
         self, predictor: Predictor, batch: StreamBatch, chosen: np.ndarray
     ) -> list[list[float]]:
         """The class-IL and task-IL accuracy of each task that has `chosen` images."""
-        scores = self._accuracies(predictor, batch, chosen)
+        scores = self._accuracies(predictor, batch, chosen, kept=None)
         return [list(pair) for pair in zip(scores["class_il"], scores["task_il"], strict=True)]
 
-    def _add_point(self, predictor: Predictor | None, batch: StreamBatch) -> None:
+    def _add_point(
+        self, predictor: Predictor | None, batch: StreamBatch, kept: Tensor | None
+    ) -> None:
         if predictor is None:
             # A curve of only the steps at which the method can predict would flatter it.
             self.anytime, self.anytime_defined = [], False
             return
         chosen = self._so_far(batch) & self.in_sample
-        accuracies = self._accuracies(predictor, batch, chosen)["class_balanced"]
+        accuracies = self._accuracies(predictor, batch, chosen, kept)["class_balanced"]
         self.anytime.append(
             {
                 "images": batch.images_seen,
@@ -166,7 +172,7 @@ class Evaluator:
             }
         )
 
-    def _add_row(self, predictor: Predictor, batch: StreamBatch) -> None:
+    def _add_row(self, predictor: Predictor, batch: StreamBatch, kept: Tensor | None) -> None:
         predictors = {OWN_PREDICTION: predictor.snapshot()}
         is_last = batch.task.index + 1 == len(self.reached)
         if self.readouts and (self.readouts_each_task or is_last):
@@ -176,7 +182,7 @@ class Evaluator:
         ):
             (ahead,) = self._by_task(predictors[OWN_PREDICTION], batch, self.test_tasks == coming)
             self.transfers.append(np.subtract(ahead, self.untrained[coming]).tolist())
-        scores = self._score(predictors, batch, self._so_far(batch))
+        scores = self._score(predictors, batch, self._so_far(batch), kept)
         for name, score in scores.items():
             self.matrices.setdefault(name, []).append(score.compute()["class_il"])
         if self.predict not in scores:
@@ -188,11 +194,15 @@ class Evaluator:
         self.predictor = predictors[self.predict]
 
     def _score(
-        self, predictors: dict[str, Predictor], batch: StreamBatch, chosen: np.ndarray
+        self,
+        predictors: dict[str, Predictor],
+        batch: StreamBatch,
+        chosen: np.ndarray,
+        kept: Tensor | None,
     ) -> dict[str, TaskAccuracy]:
         """Score the `chosen` test images. All predictors but the first must be snapshots."""
         images, tasks = self.test[chosen], self.test_tasks[chosen]
-        scores = evaluate(predictors, images, self.scored_tasks, tasks, self.batch_size)
+        scores = evaluate(predictors, images, self.scored_tasks, tasks, self.batch_size, kept)
         if any(score.has_nan for score in scores.values()):
             raise DivergedError("The prediction", batch.task.index, batch.step)
         return scores

@@ -160,3 +160,18 @@ def test_er_without_a_buffer_is_sgd_and_a_mask_changes_both(tiny):
     assert er.weights_sha256 == sgd.weights_sha256 != unmasked.weights_sha256
     assert er.name != unmasked.name
     assert load_classifier(er.folder).classes == er.classes
+
+
+class EagerForTheLastClass(ER):
+    def setup(self):
+        self.model.head.bias.data[-1] = 1000
+
+
+def test_under_a_mask_no_evaluation_predicts_a_class_that_is_still_to_come(tiny):
+    settings = (*tiny, "method=er", "mask=seen", "eval.every=1")
+    plain = train(*settings)
+    eager = train(*settings, f"method._target_={__name__}.EagerForTheLastClass")
+    assert eager.accuracy_matrix[:2] == plain.accuracy_matrix[:2]
+    assert eager.anytime[:10] == plain.anytime[:10]
+    assert min(plain.accuracy_matrix[0]) > 0
+    assert eager.accuracy_matrix[2][:2] == [0, 0]
