@@ -4,14 +4,18 @@ A row carries a checksum. Whatever follows the first missing or damaged row is c
 an interrupted filling resumes by the same rule that repairs a file.
 """
 
+import logging
 import os
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+log = logging.getLogger(__name__)
 
 SUFFIX = ".features"
 # Given a row, this yields the features of the images from that row on, one batch at a time.
@@ -28,16 +32,30 @@ def filled(path: Path, row: np.dtype, count: int, batch_size: int, compute: Comp
 
     Of several processes that want the same file, one fills it while the others wait.
     """
-    stored = _sound_rows(path, row)
+    stored = np.empty(0, row)
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        stored = _sound_rows(file, row)
     if len(stored) < count:
-        with FileLock(path.with_suffix(".lock")):
-            start = len(stored := _sound_rows(path, row))
-            if start < count:
-                start -= start % batch_size  # Another batch could round the features differently.
-                stored = _write(path, row, start, compute(start))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path):
+            path.touch()
+            # Another run may delete the file at any time, so it is read and written as one copy.
+            with path.open("r+b") as file:
+                start = len(stored := _sound_rows(file, row))
+                if start < count:
+                    start -= start % batch_size  # Another batch could round differently.
+                    stored = _write(file, row, start, compute(start))
     with suppress(OSError):  # A read-only cache is never trimmed, so it needs no time of last use.
         os.utime(path)
     return stored["features"]
+
+
+def is_whole(path: Path, row: np.dtype, count: int) -> bool:
+    """Whether the file is long enough for `count` images, so that filling it takes no space."""
+    try:
+        return path.stat().st_size >= count * row.itemsize
+    except FileNotFoundError:
+        return False
 
 
 def make_room(folder: Path, keep: set[Path], allowed_bytes: float) -> None:
@@ -50,29 +68,37 @@ def make_room(folder: Path, keep: set[Path], allowed_bytes: float) -> None:
     for _, size, path in sorted(others, reverse=True):
         allowed_bytes -= size
         if allowed_bytes < 0:
-            path.unlink(missing_ok=True)  # A run that is using it keeps its open copy.
+            with suppress(OSError):  # It is gone already, or the cache is read-only.
+                path.unlink()  # A run that is using it keeps its open copy.
 
 
-def _sound_rows(path: Path, row: np.dtype) -> np.ndarray:
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path.with_suffix(".lock"))
     try:
-        count = path.stat().st_size // row.itemsize
-        rows = np.asarray(np.memmap(path, row, "r", shape=count)) if count else np.empty(0, row)
-    except FileNotFoundError:
-        return np.empty(0, row)
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another run, which is computing the same features.")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _sound_rows(file: BinaryIO, row: np.dtype) -> np.ndarray:
+    count = file.seek(0, os.SEEK_END) // row.itemsize
+    rows = np.asarray(np.memmap(file, row, "r", shape=count)) if count else np.empty(0, row)
     damaged = np.flatnonzero(_checksums(rows["features"]) != rows["checksum"])
     return rows[: damaged[0]] if len(damaged) else rows
 
 
-def _write(path: Path, row: np.dtype, start: int, batches: Iterable[np.ndarray]) -> np.ndarray:
-    path.touch()
-    with path.open("r+b") as file:
-        file.seek(start * row.itemsize)
-        for features in batches:
-            rows = np.empty(len(features), row)
-            rows["features"], rows["checksum"] = features, _checksums(features)
-            file.write(rows.tobytes())
-            file.flush()
-        return np.asarray(np.memmap(file, row, "r", shape=file.tell() // row.itemsize))
+def _write(file: BinaryIO, row: np.dtype, start: int, batches: Iterable[np.ndarray]) -> np.ndarray:
+    file.seek(start * row.itemsize)
+    for features in batches:
+        rows = np.empty(len(features), row)
+        rows["features"], rows["checksum"] = features, _checksums(features)
+        file.write(rows.tobytes())
+        file.flush()
+    return np.asarray(np.memmap(file, row, "r", shape=file.tell() // row.itemsize))
 
 
 def _checksums(features: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Tells whether two classifiers with frozen backbones compute the same features."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from cba_lightning.models.classifier import Classifier
 
 _PLAIN = (bool, int, float, str, tuple)
+# The layers of these packages compute with plain values and tensors. Whatever else they hold, such
+# as the address of their weights, only describes them.
+_KNOWN_PACKAGES = ("torch", "timm", "cba_lightning")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class FrozenState(NamedTuple):
@@ -48,8 +53,13 @@ def frozen_state(classifier: "Classifier") -> FrozenState | None:
         # The classifier's own mean and deviation are what counts, not those that a layer suggests.
         attributes = {key: value for key, value in vars(layer).items() if key != "normalization"}
         options.append(type(layer).__qualname__)
-        options += [item for item in attributes.items() if isinstance(item[1], _PLAIN)]
         tensors += _tensors_of(layer)
+        if type(layer).__module__.partition(".")[0] in _KNOWN_PACKAGES:
+            options += [item for item in attributes.items() if isinstance(item[1], _PLAIN)]
+            continue
+        own = {key: value for key, value in attributes.items() if key not in _OF_EVERY_MODULE}
+        for value in _values_in(own):
+            (tensors if isinstance(value, Tensor) else options).append(value)
     if any(tensor.requires_grad or tensor.is_inference() for tensor in tensors):
         return None
     return FrozenState(options, tensors)
@@ -59,6 +69,25 @@ def _tensors_of(layer: nn.Module) -> Iterator[Tensor]:
     for value in (*layer._parameters.values(), *layer._buffers.values(), *vars(layer).values()):
         if isinstance(value, Tensor):
             yield value
+
+
+def _values_in(held: Any, depth: int = 4) -> Iterator[Any]:
+    """The tensors and plain values inside containers and objects. `depth` ends any cycle."""
+    if held is None or isinstance(held, int | float | str | Tensor):
+        yield held
+    elif isinstance(held, np.ndarray | np.generic):
+        yield hashlib.sha256(held.tobytes()).hexdigest()
+    elif isinstance(held, set | frozenset):
+        yield sorted(map(repr, held))
+    elif hasattr(held, "__qualname__"):  # It is a function or a class.
+        yield held.__qualname__
+    elif depth:
+        if not isinstance(held, Mapping):
+            is_listed = isinstance(held, list | tuple)
+            held = dict(enumerate(held)) if is_listed else getattr(held, "__dict__", {})
+        for key, value in held.items():
+            yield str(key)
+            yield from _values_in(value, depth - 1)
 
 
 def _is_hooked(layer: nn.Module) -> bool:

@@ -43,13 +43,18 @@ class Parent:
         state: What the earlier run kept.
         dataset: The new training images and all images to score. The earlier classes come first.
         division: How the images were divided between training and scoring.
-        found: By slot, those images of the earlier buffer that are still in the data.
+        buffer_rows: By slot, the row of each image of the earlier buffer that is still in the data.
     """
 
     state: LearningState
     dataset: Dataset
     division: Division
-    found: dict[int, Tensor]
+    buffer_rows: dict[int, int]
+
+    @property
+    def found(self) -> dict[int, Tensor]:
+        """By slot, the pixels of those images."""
+        return {slot: self.dataset.train.pixels[row] for slot, row in self.buffer_rows.items()}
 
     @property
     def run(self) -> dict[str, Any]:
@@ -141,12 +146,12 @@ def parent_of(settings: Settings, dataset: Dataset) -> Parent:
     scored = replace(division.scored, labels=numbers[division.scored.labels])
     gained = replace(dataset, train=train, test=scored, classes=classes, test_copies=0)
     _check_gain(gained, division, old_classes=len(state.classes))
-    found = {
-        slot: train.pixels[division.rows[digest]]
+    buffer_rows = {
+        slot: division.rows[digest]
         for slot, digest in (state.references or {}).items()
         if digest in division.rows
     }
-    return Parent(state, gained, division, found)
+    return Parent(state, gained, division, buffer_rows)
 
 
 def _refuse_other_streams(settings: Settings) -> None:

@@ -73,6 +73,7 @@ def build_objects(plan: Plan, device: torch.device, bf16: bool) -> RunObjects:
             settings,
             parent.dataset if parent else dataset,
             curriculum.train,
+            parent.buffer_rows if parent else None,
         )
     return RunObjects(curriculum, stream, learning, module, evaluator)
 

@@ -8,6 +8,7 @@ import torch
 from lightning import Callback
 
 from cba_lightning.methods.er import ER
+from cba_lightning.models.backbones import Frozen
 from tests.gpu.stand_in.card import Card
 from tests.gpu.support import each_method
 from tests.support import VIT_METHODS, train, with_method
@@ -81,6 +82,25 @@ def test_a_masked_prompt_method_has_the_losses_of_the_cpu_and_never_waits(tiny, 
     assert first_losses(result) == pytest.approx(first_losses(on_cpu), rel=1e-3)
     assert not waits
     assert is_real or not card.operators & NONDETERMINISTIC
+
+
+def test_a_run_on_cached_features_has_the_losses_of_the_cpu_and_never_waits(tiny, request):
+    others = (one for one in tiny if not one.startswith("augment"))
+    settings = (*others, "method=clser_cba", "backbone.frozen=true", "augment=none")
+    on_cpu, is_real = train(*settings, *QUIET), torch.cuda.is_available()
+    card = Card() if is_real else request.getfixturevalue("stand_in")
+    encoded = []
+
+    def note(module, inputs):
+        if isinstance(module, Frozen):
+            encoded.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        result, waits = waits_of(card, *settings, "device=cuda", "graphs=auto")
+    assert first_losses(result) == pytest.approx(first_losses(on_cpu), rel=1e-3)
+    assert not waits
+    # Each image is encoded once. A few more size the head, and check the cache and the predictor.
+    assert sum(encoded) <= sum(result.images.values()) + 20 < result.cost["forward"]
 
 
 def planting(monkeypatch, fault):

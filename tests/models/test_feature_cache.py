@@ -1,7 +1,9 @@
 """A frozen backbone encodes each image once, whatever the number of runs, and never goes stale."""
 
+import errno
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +17,16 @@ from cba_lightning import UserError
 from cba_lightning.datasets.origin import UNKNOWN, Origin, concatenated, origin_of, set_origin
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.methods.er import ER
+from cba_lightning.models import feature_files
+from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.convnet import ConvNet
 from cba_lightning.training import cache_filling
-from tests.support import assembled, outcome, signal_after, train
+from tests.support import COLOURS, assembled, outcome, signal_after, train, write_colour_classes
 
 TRAIN, TEST, FIRST_BATCH = 60, 24, 8
-# Two images size the head, one counts the FLOPs, and 2 x 8 check the saved predictor.
-OVERHEAD = 2 + 1 + 2 * 8
+# Two images size the head, two show that the batch does not matter, one counts the FLOPs, and
+# 2 x 8 check the saved predictor.
+OVERHEAD = 2 + 2 + 1 + 2 * 8
 
 
 class FixedNet(ConvNet):
@@ -31,6 +36,20 @@ class FixedNet(ConvNet):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             super().__init__(4)
+        self.options = {"scales": [1.0]}
+
+    def forward(self, images):
+        return super().forward(images) * self.options["scales"][0]
+
+
+class CentringNet(FixedNet):
+    def forward(self, images):
+        return super().forward(images - images.mean(dim=0))
+
+
+class Doubled(Classifier):
+    def features(self, images):
+        return 2 * super().features(images)
 
 
 class Meddling(ER):
@@ -39,6 +58,10 @@ class Meddling(ER):
     def __init__(self, how=""):
         super().__init__()
         self.how = how
+
+    def setup(self):
+        if self.how == "subclass":
+            self.model.__class__ = Doubled
 
     def after_step(self, step, outputs):
         super().after_step(step, outputs)
@@ -52,6 +75,8 @@ class Meddling(ER):
                 convolution.weight.data.neg_()
             case "option":
                 norm.eps = 1.0
+            case "list":
+                self.model.backbone.network.options["scales"][0] = 3.0
             case "hook":
                 convolution.register_forward_pre_hook(lambda _, inputs: -inputs[0])
             case "normalisation":
@@ -121,8 +146,10 @@ def test_with_augmentation_the_test_images_alone_are_cached(frozen, encoded):
         "eval.predict=average+batchnorm+mirror+nearest_mean",
         *(
             f"method._target_={__name__}.Meddling +method.how={how}"
-            for how in ("weights", "option", "hook", "normalisation", "buffer", "numpy")
+            for how in ("weights", "option", "list", "hook", "normalisation", "buffer", "numpy")
         ),
+        f"method._target_={__name__}.Meddling +method.how=subclass",
+        f"backbone._target_={__name__}.CentringNet",
     ],
 )
 def test_the_result_is_that_of_encoding_every_time(frozen, settings):
@@ -206,6 +233,67 @@ def test_the_files_keep_to_their_limit_and_the_least_recently_used_go(frozen, ca
     train(*frozen, f"feature_cache_gb={size / 2:.12f}", "+backbone.seed=3")
     assert set(files()) == kept
     assert "not cached" in caplog.text
+
+
+def test_a_read_only_cache_changes_no_result_and_a_full_disk_stops_the_run(frozen, monkeypatch):
+    def failing(number):
+        def fail(*_):
+            raise OSError(number, "The disk refuses")
+
+        return fail
+
+    with monkeypatch.context() as patch:
+        patch.setattr(feature_files, "_write", failing(errno.ENOSPC))
+        with pytest.raises(UserError, match="cannot be filled"):
+            train(*frozen)
+        patch.setattr(feature_files, "FileLock", failing(errno.EROFS))
+        in_memory = train(*frozen, "out=first")
+    on_disk = train(*frozen)
+    assert (on_disk.weights_sha256, on_disk.curves) == (in_memory.weights_sha256, in_memory.curves)
+
+
+FEATURES = np.arange(1, 25, dtype=np.float32).reshape(12, 2)
+
+
+def fill(compute, count=12):
+    return feature_files.filled(
+        Path("a.features"), feature_files.row_type(FEATURES), count, 4, compute
+    )
+
+
+def test_parallel_runs_compute_a_file_once():
+    starts = []
+
+    def compute(start):
+        starts.append(start)
+        yield FEATURES[start:]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(np.array_equal(found, FEATURES) for found in pool.map(fill, [compute] * 3))
+    assert starts == [0]
+
+
+def test_a_partial_file_may_be_deleted_just_as_its_filling_resumes():
+    fill(lambda _: [FEATURES[:8]], count=8)
+
+    def compute(start):
+        feature_files.make_room(Path(), keep=set(), allowed_bytes=0)
+        return [FEATURES[start:]]
+
+    assert np.array_equal(fill(compute), FEATURES)
+
+
+def test_a_continued_run_encodes_the_earlier_buffer_once(frozen, encoded):
+    colours = list(COLOURS.items())
+    write_colour_classes(Path("photos"), dict(colours[:4]))
+    parent = train(*frozen, "data.root=photos", "stream.tasks=2")
+    write_colour_classes(Path("photos"), dict(colours[4:]))
+    own_class = (one for one in frozen if one.startswith("backbone"))
+    settings = (f"continue_from={parent.folder}", *own_class, "device=cpu", "data.cache=cache")
+    encoded.clear()
+    cached = train(*settings)
+    assert sum(encoded) <= 20 + TEST + 12 + OVERHEAD  # There are 20 new images, and 12 slots.
+    assert_alike(cached, train(*settings, "feature_cache_gb=0", "out=plain"))
 
 
 def test_a_pickled_classifier_leaves_the_cache_behind(frozen):
