@@ -16,6 +16,8 @@ from cba_lightning.export.predictor_file import PredictorFile
 from cba_lightning.models.backbones import Frozen
 from cba_lightning.report.collect import collect
 from cba_lightning.report.grouping import pool
+from cba_lightning.report.names import Names
+from cba_lightning.report.tables import Comparison, build_tables
 from cba_lightning.rescore.__main__ import main
 from cba_lightning.rescore.restored_run import RestoredRun
 from cba_lightning.runs.run_folder import RunFolder
@@ -243,8 +245,29 @@ def test_it_names_what_each_run_lacks_and_goes_on(tiny, capsys):
         rescore("empty")
 
 
-def test_a_predictor_must_give_the_runs_own_accuracy_again(tiny, capsys):
+def test_runs_without_a_buffer_fail_the_command_only_if_there_are_no_others(tiny, capsys):
+    bufferless = train(*tiny, "method=sgd")
+    with pytest.raises(SystemExit, match="readouts need a buffer"):
+        rescore("runs")
+    whole = train(*tiny)
+    rescore("runs")
+    assert f"{bufferless.folder} is skipped" in capsys.readouterr().err
+    assert "discriminant" in load_result(whole.folder).readouts
+
+
+def test_a_repeat_with_other_scores_does_not_hide_the_readouts(tiny):
     result = train(*tiny)
+    for number in range(8):  # The hash of their scores would favour one of these.
+        edit_result(shutil.copytree(result.folder, Path(f"runs/{number}")), acc=number)
+    rescore(result.folder)
+    (group,) = pool(collect([Path("runs")])[0])
+    assert list(group.values("acc")) == [result.acc]
+    assert "readouts/discriminant/acc" in group.readout_measures
+
+
+@pytest.mark.parametrize("frozen", ["false", "true"])
+def test_a_predictor_must_give_the_runs_own_accuracy_again(tiny, capsys, frozen):
+    result = train(*tiny, f"backbone.frozen={frozen}")
     nearly = [[accuracy + 0.1 for accuracy in row] for row in result.accuracy_matrix]
     edit_result(result.folder, accuracy_matrix=nearly)
     assert "does not give its own final accuracies" in refusal(capsys, "runs")
@@ -252,6 +275,9 @@ def test_a_predictor_must_give_the_runs_own_accuracy_again(tiny, capsys):
     edit_result(result.folder, environment=result.environment | {"device": "a GPU"})
     rescore("runs")
     assert "may round differently" in capsys.readouterr().err
+    (group,) = pool(collect([Path("runs")])[0])
+    tables = build_tables(Comparison([group], {}, {}, ["acc"]), Names())
+    assert "moved own by up to 0.10" in str([table.notes for table in tables])
 
     file = PredictorFile.read(result.folder / "predictor.safetensors")
     file.tensors["head.weight"] *= -1

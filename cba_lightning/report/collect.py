@@ -40,7 +40,7 @@ FACTS = (
 )
 DETAILS = (
     *("accuracy_matrix", "anytime", "task_ends", "at_task_ends", "confusion", "classes", "domains"),
-    *("seen_curve", "rescored", "repeats", "tuned", "code", "config"),
+    *("seen_curve", "rescored", "rescoring_gap", "repeats", "tuned", "code", "config"),
 )
 _NO_SETTINGS = {*METRICS, *COSTS, *SECONDS, *FACTS, *DETAILS, "row", "column", *TOLD_COLUMNS}
 
@@ -202,11 +202,18 @@ def _facts(folder: Path, result: Result) -> dict[str, Any]:
         "classes": tuple(result.classes),
         "domains": tuple(result.domains or ()),
         "rescored": sorted(result.rescored or ()),
+        "rescoring_gap": _rescoring_gap(result),
         "repeats": [],
         "tuned": request.tuned or result.config.get("tuned", []),
         "code": dict(result.code),
         "config": result.config,
     }
+
+
+def _rescoring_gap(result: Result) -> float:
+    """How far the method's own ACC was from the stored one, where `rescore` added readouts."""
+    found = (circumstances["own_acc"] for circumstances in (result.rescored or {}).values())
+    return max((abs(acc - fmean(result.own_matrix[-1])) for acc in found), default=0.0)
 
 
 def _confusion_cells(result: Result) -> np.ndarray:

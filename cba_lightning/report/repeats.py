@@ -14,12 +14,13 @@ Run = dict[str, Any]  # A row of the frame.
 def count_once(runs: Sequence[Run]) -> Run:
     """The run that stands for them all, with the differing scores of the others in `repeats`.
 
-    Such runs can score differently, because processors round differently. The choice goes by a
-    hash of the scores, so it favours neither the better run, nor the later, nor the first folder.
+    Such runs can score differently, because processors round differently. The one with the most
+    readouts is chosen, so that none is lost needlessly. After that the choice goes by a hash of the
+    scores, so it favours neither the better run, nor the later, nor the first folder.
     """
     if len(runs) == 1:
         return runs[0]
-    chosen = min(runs, key=lambda run: (_hash(_scores(run)), run["finished_at"], run["folder"]))
+    chosen = min(runs, key=_precedence)
     scores = {_hash(one): one for run in runs for one in (_scores(run), *run["repeats"])}
     del scores[_hash(_scores(chosen))]
     latest = max(runs, key=lambda run: (bool(run["tuned"]), run["requested_at"]))
@@ -32,17 +33,29 @@ def count_once(runs: Sequence[Run]) -> Run:
     }
 
 
+def _precedence(run: Run) -> tuple[int, str, str, str]:
+    return -len(_readout_values(run)), _hash(_scores(run)), run["finished_at"], run["folder"]
+
+
+def _readout_values(run: Run) -> dict[str, float]:
+    return {
+        key: value
+        for key, value in run.items()
+        if key.startswith("readouts/") and value is not None and not math.isnan(value)
+    }
+
+
 def _readouts(runs: Sequence[Run]) -> Run:
     """Every readout that any of these runs has, and which of them were only added later."""
     values: dict[str, float] = {}
     asked_in_advance = set()
     for run in sorted(runs, key=lambda run: bool(run["rescored"])):
-        for key, value in run.items():
-            if key.startswith("readouts/") and value is not None and not math.isnan(value):
-                values.setdefault(key, value)
-                asked_in_advance |= {key.split("/")[1]}.difference(run["rescored"])
+        for key, value in _readout_values(run).items():
+            values.setdefault(key, value)
+            asked_in_advance |= {key.split("/")[1]}.difference(run["rescored"])
     added = {name for run in runs for name in run["rescored"]} - asked_in_advance
-    return values | {"rescored": sorted(added)}
+    gap = max(run["rescoring_gap"] for run in runs) if added else 0.0
+    return values | {"rescored": sorted(added), "rescoring_gap": gap}
 
 
 def _scores(run: Run) -> dict[str, float]:

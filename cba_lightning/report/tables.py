@@ -100,6 +100,10 @@ def build_tables(comparison: Comparison, names: Names) -> Iterator[Table]:
         readouts.notes.append("own is the method's own prediction.")
         if added := {name for g in groups for names in g.of_runs("rescored") for name in names}:
             readouts.notes.append(f"Added after training: {', '.join(sorted(added))}.")
+        if gap := max(gap for group in groups for gap in group.of_runs("rescoring_gap")):
+            readouts.notes.append(
+                f"Some were computed with other rounding, which moved own by up to {gap:.2f}."
+            )
         cost = Table(f"cost-{number}", f"Accuracy and cost: {column}")
         cost.notes.append(
             f"Training alone, without evaluation. Measured on: {list_devices(groups)}."

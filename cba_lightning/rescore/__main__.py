@@ -23,6 +23,10 @@ from cba_lightning.runs.run_folder import RunFolder
 log = logging.getLogger("cba_lightning.rescore")  # Under `python -m`, `__name__` is "__main__".
 
 
+class _NoBufferError(Exception):
+    """No command can give such a run a readout, so it does not make a whole sweep fail."""
+
+
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cba-lightning rescore", description=__doc__)
     add = parser.add_argument
@@ -58,10 +62,13 @@ def main(argv: list[str] | None = None) -> None:
         names = sorted({canonical_readout("--readouts", name) for name in arguments.readouts})
         if arguments.config_dir:
             use_config_dir(arguments.config_dir)
-        folders, failures = _folders_in(arguments.runs), 0
+        folders, failures, skipped = _folders_in(arguments.runs), 0, 0
         for folder in folders:
             try:
                 _rescore(folder, names, arguments)
+            except _NoBufferError:
+                log.warning("%s is skipped: it has no buffer to fit a readout to.", folder)
+                skipped += 1
             except Exception as error:  # A user's own classes can raise anything.
                 is_explained = isinstance(error, UserError)
                 reason = error if is_explained else f"{type(error).__name__}: {error}"
@@ -69,6 +76,8 @@ def main(argv: list[str] | None = None) -> None:
                 failures += 1
         if failures:
             raise UserError(f"{failures} of {len(folders)} runs still lack a readout. See above.")
+        if skipped == len(folders):
+            raise UserError("No run was rescored, because readouts need a buffer.")
 
 
 def _comma_separated(text: str) -> list[str]:
@@ -94,7 +103,7 @@ def _rescore(folder: Path, names: list[str], arguments: argparse.Namespace) -> N
         log.info("%s already has these readouts.", folder)
         return
     if not result.config["buffer"]:
-        raise UserError("It has no buffer, and readouts are fitted to the buffer's images.")
+        raise _NoBufferError
     kept_average = any("average" in name for name in result.config["eval"]["readouts"])
     impossible = [name for name in lacking if "average" in name and not kept_average]
     if possible := [name for name in lacking if name not in impossible]:

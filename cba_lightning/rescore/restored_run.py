@@ -29,6 +29,7 @@ from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.export.readout_inputs import ReadoutInputs
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.feature_heads import discriminant_head
+from cba_lightning.models.frozen_state import frozen_state
 from cba_lightning.models.readout import in_eval_mode
 from cba_lightning.runs.digests import module_digest
 from cba_lightning.runs.result import Result
@@ -91,6 +92,7 @@ class RestoredRun:
         self.predictor, others = recipe.rebuild(file.tensors, file.state)
         self.modules = nn.ModuleList([self.predictor, others]).to(device)
         self.buffer = Buffer(len(stored), stored.pixels.shape[1:]).to(device)
+        self._has_other_batches = False  # Features can round differently in other batches.
         self._use_feature_cache(dataset)  # The cache follows only what is stored after this.
         images, labels = stored.load()
         self.buffer.replace(images=images, labels=labels)
@@ -113,7 +115,11 @@ class RestoredRun:
     def _use_feature_cache(self, dataset: Dataset) -> None:
         """Read a frozen backbone's features from their cache, if the run did so."""
         classifiers, limit = self.predictor.classifiers(), self.settings.feature_cache_gb
-        if not (classifiers and limit):
+        if not (limit and classifiers and frozen_state(classifiers[0])):
+            return
+        # A continued run cached other sets of images, and a run with a small limit perhaps none.
+        self._has_other_batches = bool(self.result.parent) or limit < Settings.feature_cache_gb
+        if self.result.parent:
             return
         # A small limit in someone else's run must not empty this machine's cache.
         settings = replace(self.settings, feature_cache_gb=max(limit, Settings.feature_cache_gb))
@@ -148,7 +154,7 @@ class RestoredRun:
         rounds_alike = (
             environment["device"] == device_name(self.device)
             and environment["torch"] == torch.__version__
-            and not self.settings.backbone.frozen  # Its features may have come from a cache.
+            and not self._has_other_batches
         )
         difference = (
             f"restored predictor has ACC {fmean(found):.2f} on {device_name(self.device)}, where "

@@ -72,7 +72,8 @@ def test_further_readouts_make_no_second_row_and_none_is_lost(add, cells):
         rows = {"fm": None, "accuracy_matrix": MATRIX}
         return {name: {"acc": acc, **rows} for name, acc in accuracies.items()}
 
-    add("method=er", {0: 10.0}, readouts=readouts(own=10, kernel=30), rescored={"kernel": {}})
+    added = {"kernel": {"own_acc": 10}}
+    add("method=er", {0: 10.0}, readouts=readouts(own=10, kernel=30), rescored=added)
     add("method=er eval.readouts=[average]", [10.0, 12.0], readouts=readouts(own=10, average=20))
     assert [(row["row"], row["seeds"]) for row in cells().values()] == [("er", "2")]
     table = Path("report/tables/readouts-1.md").read_text()
