@@ -207,7 +207,8 @@ def _panels(count: int, legend_height: float) -> tuple[Figure, list[Axes]]:
     across, row_height = min(count, 2), _PANEL_HEIGHT + legend_height
     width, height = _PANEL_WIDTH * across, row_height * math.ceil(count / across)
     size = (_PANEL_WIDTH - _LEFT - _RIGHT) / width, (_PANEL_HEIGHT - _BOTTOM) / height
-    figure, grid = Figure((width, height)), []
+    figure = Figure((width, height))
+    grid: list[Axes] = []
     for row, column in (divmod(index, across) for index in range(count)):
         left, bottom = column * _PANEL_WIDTH + _LEFT, height - (row + 1) * row_height + _BOTTOM
         shared = grid[0] if grid else None

@@ -237,9 +237,9 @@ def _series(
 ) -> dict[str, list[Curve]]:
     series: dict[object, dict[Group, float]] = defaultdict(dict)
     for group in shown:
-        if (x := as_number(group.settings.get(key, ""))) is not None:
+        if (value := as_number(group.settings.get(key, ""))) is not None:
             others = frozenset((name, group.settings.get(name)) for name in group.labelled - {key})
-            series[others][group] = x
+            series[others][group] = value
     curves, look_of = defaultdict(list), _looks(shown, groups, names, without=key)
     for points in series.values():
         members = sorted(points, key=points.__getitem__)
