@@ -1,7 +1,7 @@
 """The notes under the summary: what its reader must know, and its cells do not show."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 
 import pandas as pd
@@ -13,7 +13,7 @@ from cba_lightning.report.measures import MEASURES
 from cba_lightning.report.names import Names
 from cba_lightning.report.protocols import departures
 from cba_lightning.report.tables import Comparison
-from cba_lightning.report.tuning import tuning_notes
+from cba_lightning.report.tuning import tuning_notes, tuning_of_each
 
 # The names of the method and the dataset already tell these.
 _IN_THE_NAMES = ("method.name", "cba.enabled", "data.fingerprint")
@@ -30,16 +30,26 @@ def unlabelled(groups: Sequence[Group]) -> list[str]:
     ]
 
 
-def told_notes(groups: Sequence[Group]) -> list[str]:
-    """What the user has told the report about these groups' versions."""
-    return sorted({note for group in groups for notes in group.of_runs("told") for note in notes})
+def told_notes(groups: Sequence[Group], names: Names) -> list[str]:
+    """What the user has told the report about these groups' versions.
+
+    A method is called what the user typed, unless `--names` has renamed it.
+    """
+    claims = {claim for group in groups for told in group.of_runs("told") for claim in told}
+    return [
+        f"The report was told that these versions of {Names(names.own).of_method(method)} are the "
+        f"same, and did not check it: {', '.join(versions)}."
+        for method, versions in sorted(claims)
+    ]
 
 
 def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
     groups = comparison.groups
     yield from tuning_notes(groups, names)
-    yield from _departures(groups, names)
-    if keys := unlabelled(groups):
+    stated = _stated_settings(groups)
+    yield from _departures(groups, stated, names)
+    unstated = {key for group in groups for key in group.settings if key not in stated[group]}
+    if keys := [key for key in unlabelled(groups) if key in unstated]:
         yield f"The runs also differ in {', '.join(map(names.of_setting, keys))}."
     yield from _repeats(comparison, names)
     yield from dict.fromkeys(paper.to_beat for paper in comparison.papers.values() if paper.to_beat)
@@ -75,11 +85,21 @@ def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
             yield sentence.format(name_some(concerned, groups, names))
 
 
-def _departures(groups: Sequence[Group], names: Names) -> Iterator[str]:
-    """A sentence for each way of departing from a protocol that the labels do not show."""
+def _stated_settings(groups: Sequence[Group]) -> dict[Group, set[str]]:
+    """For each group, the settings whose values are in its labels or in the note on its tuning."""
+    stated = {group: group.labelled for group in groups}
+    for group, tuning in tuning_of_each(groups).items():
+        stated[group].update(tuning.over)
+    return stated
+
+
+def _departures(
+    groups: Sequence[Group], stated: Mapping[Group, set[str]], names: Names
+) -> Iterator[str]:
+    """A sentence for each way of departing from a protocol that is not stated already."""
     departing = defaultdict(list)
     for group in groups:
-        if keys := [key for key in departures(group) if key not in group.labelled]:
+        if keys := [key for key in departures(group) if key not in stated[group]]:
             settings = names.describe(group.settings, keys)
             departing[group.settings["protocol"], settings].append(group)
     for (protocol, settings), concerned in departing.items():

@@ -47,7 +47,7 @@ class Report:
     def grids(self, names: Names) -> Iterator[tuple[str, formats.Grid]]:
         """Each table with the name of its files. The summary comes first."""
         groups, printing = self.comparison.groups, self.printing
-        told, tables = told_notes(groups), build_tables(self.comparison, names)
+        told, tables = told_notes(groups, names), build_tables(self.comparison, names)
         summary = next(tables)
         summary.notes += [*told, *summary_notes(self.comparison, names), *self.notes]
         grid = formats.to_grid(summary, printing.decimals)
@@ -103,7 +103,7 @@ def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
         yield f"tables/{name}.tex", tex
     yield "tables/all.tex", latex.document(grids)
 
-    possible, told = [*plots(groups, report.names)], told_notes(groups)
+    possible, told = [*plots(groups, report.names)], told_notes(groups, report.names)
     runs = sum(len(group.runs) for group in groups)
     drawn, figures = possible if printing.all_figures else affordable(possible, runs), []
     for plot in drawn:
@@ -133,7 +133,7 @@ def _contents(report: Report) -> Iterator[tuple[str, str | bytes]]:
 
 def _csv_files(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """Programs read these files, so they name methods and settings as those are typed."""
-    told = " ".join(told_notes(comparison.groups))
+    told = " ".join(told_notes(comparison.groups, Names()))
     note = {"note": told} if told else {}
     runs = pd.concat([group.runs for group in comparison.groups]).reset_index()
     settings = settings_as_text(runs).assign(version=runs["own_version"])

@@ -43,30 +43,31 @@ class Tuning:
         return self.chosen["data"] == group.config["data"]["name"]
 
 
+def tuning_of_each(groups: Sequence[Group]) -> dict[Group, Tuning]:
+    """For each group that has a winner's values, the search whose winner is most like it."""
+    tunings, found = _tunings(groups), {}
+    for group in groups:
+        if sources := [tuning for tuning in tunings if tuning.gave_values_to(group)]:
+            found[group] = min(sources, key=lambda tuning: len(tuning.differences(group)))
+    return found
+
+
 def tuning_notes(groups: Sequence[Group], names: Names) -> Iterator[str]:
     """What was tuned and where, and which groups of runs were not tuned themselves."""
-    tunings = _tunings(groups)
+    tunings = tuning_of_each(groups)
     # For the description of each search, this has the methods and the values that each one got.
     methods: dict[str, dict[tuple[str, str], None]] = defaultdict(dict)
-    carried_over, untuned = [], []
-    for group in groups:
-        sources = [tuning for tuning in tunings if tuning.gave_values_to(group)]
-        if not sources:
-            untuned.append(group)
-            continue
-        nearest = min(sources, key=lambda tuning: len(tuning.differences(group)))
-        search = f"on {_benchmark(nearest, groups, names)}: {_search(nearest, names)}"
-        values = names.describe(group.settings, nearest.over)
+    for group, tuning in tunings.items():
+        search = f"on {_benchmark(tuning, groups, names)}: {_search(tuning, names)}"
+        values = names.describe(group.settings, tuning.over)
         methods[search][names.of_method(group.settings["method"]), values] = None
-        if nearest.differences(group):
-            carried_over.append(group)
     for search, tuned in methods.items():
         who = ", ".join(dict.fromkeys(method for method, _ in tuned))
         chosen = "; ".join(f"{values} for {method}" for method, values in tuned)
         yield f"Tuned on validation images, for {who}, {search}. Chosen: {chosen}."
-    if carried_over:
+    if carried_over := [group for group, tuning in tunings.items() if tuning.differences(group)]:
         yield f"Not tuned, but given those values: {name_some(carried_over, groups, names)}."
-    if methods and untuned:
+    if tunings and (untuned := [group for group in groups if group not in tunings]):
         yield f"No tuning is recorded for: {name_some(untuned, groups, names)}."
 
 

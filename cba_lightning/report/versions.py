@@ -40,8 +40,8 @@ def versions(runs: Sequence[Mapping[str, Any]]) -> list[str]:
 def treat_as_same(runs: pd.DataFrame, claims: Sequence[str]) -> pd.DataFrame:
     """Give one name to the versions that the user says are the same.
 
-    `own_version` keeps each run's real version. `told` lists the claims that concern the run, as
-    sentences for the report.
+    `own_version` keeps each run's real version. `told` lists the claims that concern the run, each
+    as a method and its versions.
 
     Args:
         runs: The frame.
@@ -65,12 +65,9 @@ def treat_as_same(runs: pd.DataFrame, claims: Sequence[str]) -> pd.DataFrame:
         joined = set(runs["version"][of_method & runs["own_version"].isin(same)])
         concerned = of_method & runs["version"].isin(joined)
         runs.loc[concerned, "version"] = min(joined)  # `NEWEST` sorts before "older-...".
-        sentence = (
-            f"The report was told that these versions of {method} are the same, and did not check "
-            f"it: {', '.join(same)}."
-        )
+        declared = method, tuple(same)
         pairs = zip(runs["told"], concerned, strict=True)
-        runs["told"] = [(*told, sentence) if is_in else told for told, is_in in pairs]
+        runs["told"] = [(*told, declared) if is_in else told for told, is_in in pairs]
     return runs
 
 

@@ -440,3 +440,10 @@ def test_latex_compiles(odd_report):
 def test_the_parser_imports_no_pandas_and_the_report_no_torch(module, heavy):
     script = f"import sys, cba_lightning.report.{module}; sys.exit('{heavy}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_note_on_versions_uses_the_methods_new_name(add, cells):
+    add("method=er", {0: 10.0}, code={"mine": "a"})
+    add("method=er", {1: 20.0}, code={"mine": "b"})
+    cells("--same-versions", "er", "--names", "er=Ours")
+    assert "these versions of Ours are the same" in Path("report/tables/summary.tex").read_text()

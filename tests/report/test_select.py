@@ -150,6 +150,28 @@ def test_the_report_says_where_each_method_was_tuned_and_where_not(add, template
     assert re.findall(r"optimizer.lr among (.*trials.)", notes()) == ["0.01, 0.1, 1, in 3 trials."]
 
 
+def test_the_notes_state_a_tuned_value_once(add, template, cells):
+    def notes_after_testing(*overrides):
+        config = resolve(compose("data=digits", *overrides)).stored() | {"tuned": tuned}
+        (folder := Path("runs", overrides[0])).mkdir(parents=True)
+        dataclasses.replace(template, config=config).write(folder)
+        cells()
+        text = Path("report/tables/summary.md").read_text()
+        return re.findall(r"^(?:Departures|The runs also).*", text, re.MULTILINE)
+
+    for method, best, worst in [("er", 0.1, 0.01), ("der", 0.01, 0.1)]:
+        add(f"method={method} data=digits optimizer.lr={best}", [20])
+        add(f"method={method} data=digits optimizer.lr={worst}", [10])
+    tuned = select()["tuned"]
+    assert notes_after_testing("method=er", "optimizer.lr=0.1") == []
+    assert notes_after_testing("method=der", "optimizer.lr=0.01") == []
+    assert Path("report/tables/settings.md").exists()
+    assert notes_after_testing("method=er_ace", "optimizer.lr=0.1") == [
+        "Departures from protocol=cba, for ER-ACE: optimizer.lr=0.1.",
+        "The runs also differ in optimizer.lr.",
+    ]
+
+
 def test_what_cannot_be_chosen_among_is_refused(add):
     add("method=er", [10])
     for overrides, changes, message in [
