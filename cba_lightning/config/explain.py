@@ -83,6 +83,9 @@ def _explain_missing(error: MissingConfigException, config_dir: Path | None) -> 
     if group == "hydra/launcher" and name.startswith(("joblib", "submitit")):
         return f"The launcher {name} is not installed. Install the extra: pip install '.[sweep]'."
     if choices := error.options or (options(group) if group in GROUPS else None):
+        # Reports call any method with CBA by this name, but only a few have such a file.
+        if group == "method" and (base := name.removesuffix("_cba")) in choices:
+            return f"method={name} is not an option. Give method={base} cba.enabled=true."
         return f"{group}={name} is not an option. {suggest(name, choices)}"
     return str(error).splitlines()[0]
 

@@ -40,8 +40,8 @@ def say_how_it_differs(config: dict[str, Any], code: Mapping[str, str], fingerpr
     compared = code.keys() & earlier.code if has_other_classes else code.keys() | earlier.code
     if edited := sorted(key for key in compared if code.get(key) != earlier.code.get(key)):
         _say_once(
-            f"The code or files differ from those of {folder}, so a report takes this for another "
-            f"version: {', '.join(edited)}."
+            f"Changed since {folder} was trained: {', '.join(edited)}. A report treats the new "
+            "runs as another version. If the change affects no result, give it --same-versions."
         )
 
 

@@ -152,9 +152,9 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
     log.info("%d classes in %s: %s", len(curriculum.classes), _count(scored_tasks, "task"), shown)
     if plan.parent:
         facts = plan.parent.description
-        log.info(
-            "Continues %s. Gone from its buffer: %d images.", facts["name"], facts["missing_images"]
-        )
+        log.info("This run continues %s.", facts["name"])
+        if missing := facts["missing_images"]:
+            log.info("The data no longer has %s of that run's buffer.", _count(missing, "image"))
     if curriculum.domains:
         log.info("Domains: %s", ", ".join(curriculum.domains))
     if tasks > scored_tasks:
@@ -173,9 +173,7 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
     for note in plan.dataset.notes:
         log.info("%s", note)
     if short := [str(task.index + 1) for task in stream.short_tasks]:
-        log.warning(
-            "Smaller than a batch, so trained as one short batch: task %s", ", ".join(short)
-        )
+        log.warning("These tasks have fewer images than one batch: %s", ", ".join(short))
 
 
 def _count(number: int, noun: str) -> str:

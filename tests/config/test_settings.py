@@ -37,6 +37,7 @@ def test_buffer_spellings(given, slots):
         ("stream.tasks=0", "stream.tasks=0 must be at least 1"),
         ("stream.class_order=random", "stream.class_order=random is not label, seed"),
         ("method=ER", "method=ER is not an option. Did you mean er?"),
+        ("method=mir_cba", "Give method=mir cba.enabled=true."),
         ("method=der++", "Did you mean der?"),
         ("method=DER++-CBA", "Did you mean der_cba?"),
         ("method=er-cba", "Did you mean er_cba?"),
