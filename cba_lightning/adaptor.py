@@ -26,8 +26,8 @@ class Adaptor(nn.Module, ABC):
     weights, and none flows through it to the logits.
 
     Args:
-        lr: The rate of the Adam that trains the offset.
-        virtual_lr: The rate of the SGD step on the head that the outer step looks ahead to.
+        lr: The learning rate of Adam, which trains the adaptor.
+        virtual_lr: The learning rate of the virtual SGD step on the head, in the outer step.
 
     Attributes:
         task: The task that the present step belongs to. The learner sets it before every step.
@@ -109,7 +109,7 @@ class BiasAdaptor(Adaptor):
         classes: The number of logits.
         width: The number of the MLP's hidden units.
         lr: The rate of the Adam that trains the MLP.
-        virtual_lr: The rate of the SGD step on the head that the outer step looks ahead to.
+        virtual_lr: The learning rate of the virtual SGD step on the head, in the outer step.
     """
 
     capture = "once"

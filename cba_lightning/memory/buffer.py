@@ -26,8 +26,10 @@ class Buffer(nn.Module):
 
     Attributes:
         capacity: How many items it may hold.
-        images: The uint8 pixels in each slot, on the device. Read only the slots that are filled.
-        labels: The label in each slot, on the device.
+        filled: The slots that hold an item, as a NumPy array in ascending order. They need not be
+            the first slots.
+        images: The uint8 pixels in each slot, on the device. Read only the slots in `filled`.
+        labels: The label in each slot, on the device. Read only the slots in `filled`.
     """
 
     images: Tensor

@@ -35,7 +35,8 @@ class Offer:
 class Policy(nn.Module, ABC):
     """Chooses the items that a buffer keeps.
 
-    A run resumes from `state_dict`, so keep any state in registered buffers or in the extra state.
+    A run resumes from `state_dict`, so keep any state in registered buffers, or implement
+    PyTorch's `get_extra_state` and `set_extra_state`.
     """
 
     @abstractmethod

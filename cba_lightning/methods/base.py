@@ -71,9 +71,10 @@ class Context:
 class Method(nn.Module, ABC):
     """A continual learning method. Implement `batches` and `loss`. All other hooks are optional.
 
-    The constructor takes the method's settings, and holds their defaults. A dataclass can declare
-    their limits too. Parameters that the method owns are trained with the classifier. A run resumes
-    from `state_dict` alone, so create all state in `setup`, as modules, parameters or buffers.
+    Each argument of the constructor becomes a setting. The class may also be a dataclass, whose
+    fields are its settings. Parameters that the method owns are trained with the classifier. A run
+    resumes from `state_dict` alone, so create all state in `setup`, as modules, parameters or
+    registered buffers.
 
     Attributes:
         traits: What the method needs of a run. Declare it on the class.
@@ -116,11 +117,11 @@ class Method(nn.Module, ABC):
     def new_model(self, number: int | None = None) -> Classifier:
         """A freshly initialised network like `self.model`, whose passes count in the run's cost.
 
-        One that becomes an attribute in `setup` is trained, saved and resumed with the model.
+        If you keep it as an attribute in `setup`, it is trained and checkpointed with the model.
 
         Args:
-            number: Fixes its weights, together with the run's seed. In `setup` it may be left out,
-                and each call then gets the next number, from 0.
+            number: The same number and the same seed give the same initial weights. In `setup` you
+                may leave it out, and the calls are then numbered 0, 1, 2 and so on.
         """
         return self.context.new_model(number)
 
@@ -129,7 +130,9 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def batches(self, step: Step) -> Batches:
-        """Return this step's batches by name, in the order of their passes. A None is left out.
+        """Return this step's batches by name. They pass through the network in this order.
+
+        A batch may be None, as a draw from an empty buffer is. `loss` then gets no output for it.
 
         Args:
             step: Holds the stream batch, and makes batches from it and from the buffer.
@@ -179,9 +182,10 @@ class Method(nn.Module, ABC):
             step.offer()
 
     def outer_batches(self, step: Step) -> Batches:
-        """Return the batches on which the adaptor judges its virtual step of the head.
+        """Return the batches for CBA's outer step. By default this is one draw from the buffer.
 
-        This is called only with CBA. By default it returns one draw from the buffer.
+        The outer step trains the adaptor. It takes a virtual step of SGD on a copy of the head, and
+        then changes the adaptor so that this copy does better on these batches.
 
         Args:
             step: As in `batches`, but with the outer step's own generator and size of draw.
@@ -189,7 +193,7 @@ class Method(nn.Module, ABC):
         return {"replay": step.draw()}
 
     def outer_loss(self, outputs: Outputs) -> Terms:
-        """Return the terms by which the adaptor judges its virtual step of the head.
+        """Return the terms whose sum CBA's outer step minimises.
 
         By default these are the cross-entropies of the batches from `outer_batches`.
 
@@ -203,8 +207,8 @@ class Method(nn.Module, ABC):
         """Return augmented uint8 images, with random choices from `rng`.
 
         `Step` calls this whenever it augments a batch. By default it applies the augmentation that
-        the run's `augment` setting chose. The images keep their size, unless that augmentation
-        resizes them to `data.size`. `Batch.join` accepts both sizes, and `torch.cat` does not.
+        the run's `augment` setting chose. Some of those resize the images to `data.size`. So put
+        augmented and plain images together with `Batch.join`, which accepts both sizes.
         """
         return self.context.augmentation(images, rng)
 
@@ -234,7 +238,8 @@ class Method(nn.Module, ABC):
     def mixes(self, task_images: Sequence[ImageSet]) -> list[Mix]:
         """Return, for each task, how much of the buffer is shuffled into its stream.
 
-        iCaRL replays in this way, in place of drawing. By default nothing is shuffled in.
+        Stored images then arrive in the stream batches, among the new ones. iCaRL replays in this
+        way, and never calls `Step.draw`. By default nothing is shuffled in.
 
         Args:
             task_images: The training images of each task.

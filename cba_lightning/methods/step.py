@@ -30,8 +30,8 @@ class Batch:
         labels: Their classes (B,).
         extras: Further tensors with a row for each image, such as stored logits or a teacher's
             output.
-        split: In a joined batch, the length of the batch that `join` was called on.
-        passes: How many times the batch counts in BatchNorm's running statistics.
+        split: After `first.join(second)`, this is the number of images in `first`.
+        passes: BatchNorm updates its running statistics as if the batch had passed this often.
         gradient: If false, its output is a constant, and costs no backward pass.
         stages: If true, `Output.stages` holds the output of each stage of the backbone, in fp32.
         sizes: In a joined batch, the lengths of all its parts.
@@ -167,7 +167,8 @@ class Step:
         index: The number of stream batches before this one.
         rng: The generator for draws, and for any other random choice that the method makes.
         draw_size: The number of images in a draw, unless `draw` is given another.
-        joined: The setting `replay.joined`, which asks for the stream and a draw to share a pass.
+        joined: The setting `replay.joined`. If it is true, the user wants the stream batch and the
+            draw in one forward pass. To follow it, return `step.stream().join(step.draw())`.
     """
 
     images: Tensor

@@ -24,8 +24,9 @@ class Traits:
             outside the stream. A buffer with quotas implies this.
         capture: Whether the method's steps may be replayed as CUDA graphs. Give "once", or
             "each_task" if the loss reads `self.task`.
-        boundaries: Whether the method acts on where a task ends, if only by reading `self.task`.
-            `OnlineClassifier` refuses such a method. Overriding a task's hook implies this.
+        boundaries: Whether the method needs to know where tasks end. Declare it if the method reads
+            `self.task`. Overriding `start_task` or `end_task` implies it. `OnlineClassifier`
+            refuses such a method.
         refuses_cba: Any other reason why CBA cannot work with the method. The refusal quotes it.
         maskable: Whether the loss reads `Output.logits` only in cross-entropies, so that the run's
             `mask` may hide classes there. A subclass with its own `loss` must declare this again.

@@ -35,7 +35,7 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def features_of(self, images: ImageSet) -> Tensor:
-        """The eval-mode features of any number of images. They are computed by a copy."""
+        """The features of any number of images, computed by a copy of the model in eval mode."""
         if not len(images):
             raise UserError("There is no stored image to compute features from.")
         network = self.folded()

@@ -24,7 +24,7 @@ class Mix:
     """How a method changes one task's stream. `Method.mixes` returns one for each task.
 
     Attributes:
-        slots: The items in this many of the buffer's first slots are shuffled into the task.
+        slots: The items in the buffer's slots 0 to `slots - 1` are shuffled into the task's stream.
         withheld: This many of the task's images are kept out of its stream, in `TaskData.withheld`.
     """
 
