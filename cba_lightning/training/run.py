@@ -173,7 +173,8 @@ def _announce(plan: Plan, objects: RunObjects) -> None:
     for note in plan.dataset.notes:
         log.info("%s", note)
     if short := [str(task.index + 1) for task in stream.short_tasks]:
-        log.warning("These tasks have fewer images than one batch: %s", ", ".join(short))
+        noun = "task" if len(short) == 1 else "tasks"
+        log.warning("There are fewer images than one batch in %s %s.", noun, ", ".join(short))
 
 
 def _count(number: int, noun: str) -> str:

@@ -115,4 +115,4 @@ def test_refusals_that_need_the_data_leave_no_folder(tiny, tmp_path, override, m
 
 def test_a_task_smaller_than_a_batch_is_announced(tiny, caplog):
     assert train(*tiny, "stream.batch_size=21").steps == 3
-    assert "fewer images than one batch: 1, 2, 3" in caplog.text
+    assert "fewer images than one batch in tasks 1, 2, 3." in caplog.text
