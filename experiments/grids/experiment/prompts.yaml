@@ -6,6 +6,8 @@ defaults:
   - override /backbone: vit_tiny
 data:
   size: 64
+stream:
+  updates: 1
 precision: auto
 seed: 1
 grids:
@@ -14,3 +16,4 @@ grids:
   - method: [er, l2p, dualprompt, singleprompt]
     buffer: 500
     cba.enabled: true
+  - method: slda
