@@ -145,8 +145,8 @@ def test_every_shipped_file_loads(group):
         "folder": ["data.root=photos"],
         "pretrained": ["data.root=photos"],
         "timm": ["backbone.name=resnet18"],
-        "singleprompt": ["method=er"],  # These two have no buffer, which the default method needs.
-        "flygcl": ["method=er"],
+        "singleprompt": ["buffer=500"],  # These two have no buffer, which er_cba needs.
+        "flygcl": ["buffer=500"],
         "custom": [f"{group}._target_=torch.nn.Flatten"],
     }
     configs = [resolved(f"{group}={name}", *needs.get(name, [])) for name in options(group)]

@@ -4,6 +4,7 @@ import http.server
 import io
 import os
 import pickle
+import re
 import shutil
 import tarfile
 import threading
@@ -150,11 +151,12 @@ def server():
         httpd.shutdown()
 
 
-def test_downloads_once_through_a_redirect(server, capsys):
+def test_downloads_once_through_a_redirect(server, capsys, monkeypatch):
+    monkeypatch.setattr("cba_lightning.common.progress.SECONDS_BETWEEN_LINES", 0)
     url, md5, requests = server
     assert [len(load(url=f"{url}/moved", md5=md5).train) for _ in range(2)] == [50, 50]
     assert requests == ["/moved", "/whole"]
-    assert f"{ARCHIVE}: 100%" in capsys.readouterr().err
+    assert re.search(rf"{ARCHIVE}: (\S+)/\1 ", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("path", ["/cut", "/page", "/missing", "/stall"])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from cba_lightning import UserError, compose, load_classifier
 from cba_lightning.cli.job import run_job
@@ -41,6 +42,8 @@ def test_parallel_jobs_are_not_dealt_a_card_that_they_cannot_use(monkeypatch):
 @pytest.mark.usefixtures("old_driver")
 def test_a_job_that_asked_for_a_gpu_never_trains_on_its_cpus(tiny, monkeypatch):
     config = compose(*tiny, "device=auto")
+    hydra_section = OmegaConf.create({"overrides": {"task": []}})  # A launcher would set this.
+    monkeypatch.setattr("cba_lightning.cli.job.HydraConfig.get", lambda: hydra_section)
     assert "driver is probably too old" in repr(run_job(None, False, True, config))
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
     with pytest.raises(UserError, match=r"This job has a GPU: .* too old"):

@@ -90,7 +90,8 @@ def test_divergence_names_the_task_and_the_step(tiny, tmp_path):
     with pytest.raises(UserError, match=r"not finite in task 1, at step \d"):
         train(*tiny, "optimizer.lr=1e30", f"out={tmp_path}/runs")
     (folder,) = (tmp_path / "runs").iterdir()
-    assert [file.name for file in folder.glob("[!.]*")] == ["status.json"]
+    kept = {file.name for file in folder.glob("[!.]*")}
+    assert kept == {"status.json", "command.txt", "started-in"}
 
 
 def test_only_the_backbone_runs_in_bf16(tiny):
