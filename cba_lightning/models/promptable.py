@@ -37,6 +37,8 @@ class PromptableViT(nn.Module):
                 f"Prompts need a plain ViT of timm, and this backbone {reason}. Use one such as "
                 "backbone=vit_b16_in21k or backbone=vit_tiny."
             )
+        if getattr(network, "last_blocks", None):
+            raise UserError("A prompt method reads its own tokens. Remove backbone.last_blocks.")
         if any(weight.requires_grad for weight in network.parameters()):
             raise UserError(
                 "Prompts are learned on a frozen ViT. Give backbone.frozen=true, or in Python call "

@@ -25,6 +25,8 @@ class TimmBackbone(nn.Module):
         input_size: A side to which it resizes them first.
         transformers_weights: A repository on the Hugging Face Hub that has this ViT's published
             weights in the layout of the transformers library. They are loaded in place of timm's.
+        last_blocks: For a ViT, the number of final blocks whose class tokens make up the features,
+            followed by the mean of the last block's patch tokens. DINO's linear probe reads these.
         **options: Further arguments for `timm.create_model`.
     """
 
@@ -35,10 +37,11 @@ class TimmBackbone(nn.Module):
         image_size: int,
         input_size: int | None = None,
         transformers_weights: str | None = None,
+        last_blocks: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.input_size = input_size
+        self.input_size, self.last_blocks = input_size, last_blocks
         # Transformers are built for one input size; timm resamples their position embeddings.
         sized = {"img_size": input_size or image_size} if _has_fixed_size(model) else {}
         arguments: dict[str, Any] = sized | options
@@ -46,19 +49,39 @@ class TimmBackbone(nn.Module):
             source = {"state_dict": download_vit(transformers_weights), "custom_load": False}
             arguments["pretrained_cfg_overlay"] = source
         self.network = _timm().create_model(model, pretrained, num_classes=0, **arguments)
+        if last_blocks is not None:
+            _check_last_blocks(self.network, last_blocks)
         stages = getattr(self.network, "feature_info", [])
         self.stage_names = [f"network.{stage['module']}" for stage in stages]
         published = self.network.pretrained_cfg
         self.normalization = (published["mean"], published["std"]) if pretrained else None
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.resized(images))
+        if self.last_blocks is None:
+            return self.network(self.resized(images))
+        blocks = self.network.forward_intermediates(
+            self.resized(images),
+            indices=self.last_blocks,
+            return_prefix_tokens=True,
+            norm=True,
+            output_fmt="NLC",
+            intermediates_only=True,
+        )
+        patches, _ = blocks[-1]
+        return torch.cat([*(prefix[:, 0] for _, prefix in blocks), patches.mean(dim=1)], dim=1)
 
     def resized(self, images: Tensor) -> Tensor:
         """The images at the size for which the model was built."""
         if self.input_size is None:
             return images
         return F.interpolate(images, self.input_size, mode="bilinear", antialias=True)
+
+
+def _check_last_blocks(network: Any, count: Any) -> None:
+    if not isinstance(network, _timm().models.VisionTransformer) or network.cls_token is None:
+        raise UserError("backbone.last_blocks needs a plain ViT that has a class token.")
+    if type(count) is not int or not 1 <= count <= len(network.blocks):
+        raise UserError(f"backbone.last_blocks={count} must be from 1 to {len(network.blocks)}.")
 
 
 def size_in_whole_patches(model: str, side: int, patch_size: Any = None) -> int:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-SETTINGS = ("data=cifar100", "data.size=224", "backbone=vit_tiny", "augment=none")
+SETTINGS = ("experiment=pretrained", "data=cifar100")
 RUNS = ("method=slda", "method=slda seed=1", "method=er_cba buffer=500")
 
 

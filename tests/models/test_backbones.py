@@ -8,13 +8,15 @@ import timm
 import torch
 import torchvision
 from huggingface_hub import constants as hub
+from safetensors.torch import save_file
 from timm.models import _builder
 from timm.models._hub import save_for_hf
+from torch.nn import functional as F
 
 from cba_lightning import UserError, load_classifier
 from cba_lightning.models.channels_last import to_channels_last
 from cba_lightning.models.resnet import ResNet
-from cba_lightning.models.timm_backbone import size_in_whole_patches
+from cba_lightning.models.timm_backbone import TimmBackbone, size_in_whole_patches
 from tests.support import (
     PLUGINS,
     assembled,
@@ -139,3 +141,68 @@ def test_a_transformer_sees_every_pixel_when_its_patches_do_not_fit(base):
     assert images.grad.abs().amax(dim=1).min() > 0
     assert size_in_whole_patches("vit_small_patch14_dinov2", 32) == 42
     assert size_in_whole_patches("resnet18", 33) == 33
+
+
+def test_last_blocks_joins_their_class_tokens_and_the_mean_patch():
+    sizes = {"patch_size": 4, "embed_dim": 8, "num_heads": 2, "depth": 3}
+    backbone = TimmBackbone("vit_tiny_patch16_224", False, 8, last_blocks=2, **sizes).eval()
+    vit, images, outputs = backbone.network, torch.randn(5, 3, 8, 8), []
+    features = backbone(images)
+    for block in vit.blocks:
+        block.register_forward_hook(lambda _, inputs, tokens: outputs.append(vit.norm(tokens)))
+    plain = vit(images)
+    expected = torch.cat([outputs[1][:, 0], plain, outputs[2][:, 1:].mean(dim=1)], dim=1)
+    torch.testing.assert_close(features, expected)
+    with pytest.raises(UserError, match="from 1 to 3"):
+        TimmBackbone("vit_tiny_patch16_224", False, 8, last_blocks=4, **sizes)
+    with pytest.raises(UserError, match="needs a plain ViT"):
+        TimmBackbone("test_resnet", False, 32, last_blocks=1)
+
+
+def test_a_vit_in_the_layout_of_transformers_loads_into_timm(monkeypatch):
+    """The expected features come from the published tensors, by the formulas of a ViT."""
+    torch.manual_seed(0)
+    width, layer = 8, "encoder.layer.0."
+    shapes = {
+        "embeddings.patch_embeddings.projection": (width, 3, 4, 4),
+        **{f"{layer}attention.attention.{role}": (8, 8) for role in ("query", "key", "value")},
+        f"{layer}attention.output.dense": (width, width),
+        f"{layer}intermediate.dense": (4 * width, width),
+        f"{layer}output.dense": (width, 4 * width),
+        **dict.fromkeys((f"{layer}layernorm_before", f"{layer}layernorm_after", "layernorm"), (8,)),
+        "pooler.dense": (width, width),
+    }
+    published = {"embeddings.cls_token": torch.randn(1, 1, width)}
+    published["embeddings.position_embeddings"] = torch.randn(1, 5, width)
+    for name, shape in shapes.items():
+        published |= {
+            f"{name}.weight": torch.randn(shape) / 2,
+            f"{name}.bias": torch.randn(shape[0]),
+        }
+    save_file(published, "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "model.safetensors")
+    sizes = {"patch_size": 4, "embed_dim": width, "num_heads": 1, "depth": 1}
+    model = "vit_base_patch16_224.orig_in21k"
+    backbone = TimmBackbone(model, True, 8, transformers_weights="lab/vit", **sizes).eval()
+
+    def of(name):
+        return published[f"{name}.weight"], published[f"{name}.bias"]
+
+    def norm(tokens, name):
+        return F.layer_norm(tokens, (width,), *of(name), eps=1e-6)
+
+    images = torch.randn(1, 3, 8, 8)
+    patches = F.conv2d(images, *of("embeddings.patch_embeddings.projection"), stride=4)
+    tokens = torch.cat([published["embeddings.cls_token"], patches.flatten(2).mT], dim=1)
+    tokens = tokens + published["embeddings.position_embeddings"]
+    query, key, value = (
+        F.linear(
+            norm(tokens, f"{layer}layernorm_before"), *of(f"{layer}attention.attention.{role}")
+        )
+        for role in ("query", "key", "value")
+    )
+    attended = (query @ key.mT / width**0.5).softmax(dim=2) @ value
+    tokens = tokens + F.linear(attended, *of(f"{layer}attention.output.dense"))
+    hidden = F.linear(norm(tokens, f"{layer}layernorm_after"), *of(f"{layer}intermediate.dense"))
+    tokens = tokens + F.linear(F.gelu(hidden), *of(f"{layer}output.dense"))
+    torch.testing.assert_close(backbone(images), norm(tokens, "layernorm")[:, 0])
