@@ -40,7 +40,7 @@ class RandomFeatures(nn.Module):
 
 @dataclass(eq=False)
 class RandomSLDA(SLDA):
-    traits = Traits(buffer=None, head="unused")
+    traits = Traits(buffer=None, head="unused", capture="once")
 
     columns: int = setting(4096, "random features; memory grows with their square", least=1)
     kind: str = setting("relu", "RanPAC's features, or RanDumb's", choices=("relu", "fourier"))

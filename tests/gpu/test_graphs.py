@@ -54,6 +54,7 @@ def made(monkeypatch):
 def test_a_whole_run_of_replays_is_the_eager_run_bit_for_bit(long_tasks, made, settings):
     if settings == ["method=gdumb"]:
         pytest.skip("GDumb makes no update on the stream, so there is nothing to replay")
+    settings = (*settings, "feature_cache_gb=0")  # A run on cached features uses no graphs.
     eager = train(*long_tasks, *settings, "out=eager")
     assert not made
     replayed = train(*long_tasks, *settings, "graphs=true")
