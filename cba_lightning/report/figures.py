@@ -22,7 +22,7 @@ from cba_lightning.report.tables import by_column
 _MOST_CELLS = 250
 # Work is counted in empty figures. A report does this much, which takes about ten seconds, and
 # reading the runs counts towards it. However many there are, some work is left for drawing.
-_MOST_WORK, _LEAST_FOR_DRAWING = 50, 20
+_MOST_WORK, _LEAST_FOR_DRAWING = 50, 11
 _WORK_OF_A_RUN, _WORK_OF_A_CURVE, _WORK_OF_A_HEAT_MAP = 0.03, 0.05, 0.33
 _BANDS = "Bands are one standard deviation."
 
