@@ -15,7 +15,7 @@ from cba_lightning.config.store import GROUPS, built_ins
 from cba_lightning.config.trainer_flags import REFUSED
 
 Values = dict[str, Any]
-_HEADER = (
+HEADER_ADVICE = (
     "Such a file's first line must be `# @package _global_`. If it is, save the file as UTF-8 "
     "without a byte-order mark."
 )
@@ -31,7 +31,7 @@ def checked_section(schema: Any, values: Any, prefix: str = "") -> Values:
         if key in REFUSED:
             raise UserError(f"{key} cannot work here. {REFUSED[key]}")
         if name not in declared and key in GROUPS:
-            raise UserError(f"The {key} file does not set the global settings. {_HEADER}")
+            raise UserError(f"The {key} file does not set the global settings. {HEADER_ADVICE}")
         if name not in declared:
             known = (prefix + other for other in declared)
             raise UserError(f"{key} is not a setting. {suggest(key, known)}")
@@ -91,7 +91,7 @@ def _target_of(key: str, values: Any) -> str:
     if not isinstance(values, dict) or not isinstance(values.get("_target_"), str):
         raise UserError(
             f"{key} needs a _target_, the import path of its class. Its file may also set the "
-            f"global settings. {_HEADER}"
+            f"global settings. {HEADER_ADVICE}"
         )
     return values["_target_"]
 

@@ -194,6 +194,8 @@ def test_own_yaml_saved_on_windows_works(tmp_path, raw):
         ("method", OWN_METHOD.encode("cp1252"), "not UTF-8"),
         ("method", OVERLAY.encode("utf-8-sig"), "byte-order mark"),
         ("experiment", "# @package _global_\nseed: 3\n".encode("utf-8-sig"), "byte-order mark"),
+        ("experiment", b"defaults: [override /data: digits]\n", "first line must be"),
+        ("protocol", b"defaults: [override /optimizer: adam]\n", "first line must be"),
         ("experiment", b"# @package _global_\nbufer: 3\n", "Did you mean buffer"),
         ("method", OWN_METHOD.replace("logit_w", "logitw").encode(), "mean method.logit_weight"),
         ("method", OWN_METHOD.replace("0.4", "0,4").encode(), "method.logit_weight"),
