@@ -61,14 +61,11 @@ def prompts(groups: Sequence[Group]) -> list[Group]:
 
 
 def floor(groups: Sequence[Group], validated: bool) -> list[Group]:
-    """The runs of `slda` on a ViT, but for those that stand among the prompt methods."""
+    """The runs on a ViT of the published size."""
     return [
         group
         for group in groups
-        if group.settings["method"] in ("slda", "random_slda")
-        and _is_vit(group)
-        and not _is_vit(group, "tiny")
-        and _is_validated(group) == validated
+        if _is_vit(group) and not _is_vit(group, "tiny") and _is_validated(group) == validated
     ]
 
 

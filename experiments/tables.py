@@ -226,10 +226,10 @@ def _later_rivals(groups: Sequence[Group]) -> str:
     return markdown_table(header, rows, labels=2)
 
 
-def _prompts(groups: Sequence[Group]) -> str:
+def _by_buffer(groups: Sequence[Group]) -> str:
     """A row for each method, and three columns for each size of buffer."""
     # Arranged on their own, these groups are labelled only by what tells them from one another.
-    chosen = [replace(group) for group in selections.prompts(groups)]
+    chosen = [replace(group) for group in groups]
     by_method: dict[str, dict[int, Group]] = defaultdict(dict)
     for group in arrange(chosen) if chosen else []:
         by_method[group.name(Names())][int(group.settings["buffer"])] = group
@@ -339,9 +339,9 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "candidate": lambda groups: _with_own(selections.candidate(groups)),
     "untuned": lambda groups: _with_own(selections.untuned(groups)),
     "gpu": _gpu,
-    "prompts": _prompts,
+    "prompts": lambda groups: _by_buffer(selections.prompts(groups)),
     "floor_search": lambda groups: _trials(selections.floor(groups, validated=True)),
-    "floor": lambda groups: _trials(selections.floor(groups, validated=False)),
+    "floor": lambda groups: _by_buffer(selections.floor(groups, validated=False)),
     "ablation": lambda groups: _variants(selections.ablation(groups)),
     "confirmation": lambda groups: _variants(selections.ablation(groups, width=64)),
 }

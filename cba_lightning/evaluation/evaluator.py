@@ -14,6 +14,7 @@ from cba_lightning.common.errors import DivergedError
 from cba_lightning.datasets.hold_out import rank_within_class
 from cba_lightning.evaluation.accuracy import TaskAccuracy, evaluate
 from cba_lightning.evaluation.metrics import Matrix, Scores
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION
 from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.evaluation.seen_curve import SeenCurve
 from cba_lightning.learning.learner import Learner
@@ -23,8 +24,6 @@ from cba_lightning.models.readout import as_predictor, in_eval_mode
 from cba_lightning.stream.batches import StreamBatch
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.tasks import Task
-
-OWN_PREDICTION = "own"  # The name of the method's own prediction among the readouts.
 
 
 class Evaluator:

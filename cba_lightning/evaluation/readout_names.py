@@ -2,10 +2,15 @@
 
 from cba_lightning.common.errors import UserError, suggest
 
+OWN_PREDICTION = "own"  # The name of the method's own prediction among the readouts.
 STARTS = ("average", "batchnorm")  # These choose the weights and BatchNorm's statistics.
 VIEWS = ("blocks", "root", "unit", "mirror")  # These change the features.
 HEADS = ("nearest_mean", "discriminant", "kernel")
 STAGES = (*STARTS, *VIEWS, *HEADS)
+
+
+def needs_average(readout: str) -> bool:
+    return "average" in readout.split("+")
 
 
 def canonical_readout(key: str, name: str) -> str:

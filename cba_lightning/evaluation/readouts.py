@@ -14,7 +14,7 @@ from cba_lightning.common.errors import UserError
 from cba_lightning.common.seeds import generator
 from cba_lightning.datasets.images import ImageSet
 from cba_lightning.device.transfer import to_device
-from cba_lightning.evaluation.readout_names import STARTS, VIEWS
+from cba_lightning.evaluation.readout_names import STARTS, VIEWS, needs_average
 from cba_lightning.memory.buffer import Buffer
 from cba_lightning.models.classifier import Classifier, Predictor
 from cba_lightning.models.feature_heads import FitHead, cosine_mean_head
@@ -78,7 +78,7 @@ class Readouts:
         self._has_blocks = has_blocks(model) if blocks is None else blocks
         if any("blocks" in name for name in names) and not self._has_blocks:
             self._warn(_NO_BLOCKS)
-        self.keeps_average = any(name.startswith("average") for name in names)
+        self.keeps_average = any(map(needs_average, names))
         self.own: Predictor | None = None
         self.own_averages: dict[str, Tensor] | None = None
         self._weights: list[Tensor] = list(model.parameters()) if self.keeps_average else []

@@ -14,7 +14,8 @@ from torch import Tensor
 from cba_lightning.common.errors import UserError
 from cba_lightning.datasets.digests import digests_of
 from cba_lightning.datasets.images import Dataset
-from cba_lightning.evaluation.evaluator import OWN_PREDICTION, Evaluator
+from cba_lightning.evaluation.evaluator import Evaluator
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION
 from cba_lightning.evaluation.readouts import has_blocks
 from cba_lightning.export.predictor_file import PredictorFile
 from cba_lightning.export.recipe import Tensors
@@ -101,9 +102,10 @@ def keep_readout_inputs(
     stored, test, readouts = learner.buffer.contents(), evaluator.test, evaluator.readouts
     rows = _rows_in(dataset.train.pixels, stored.pixels.cpu(), stored.rows)
     shared, averages = None, None
-    if readouts:
+    saved_a_readout = evaluator.predict != OWN_PREDICTION
+    if readouts and (saved_a_readout or readouts.keeps_average):
         saved = PredictorFile.read(folder / PREDICTOR_FILE).tensors
-        if evaluator.predict != OWN_PREDICTION:
+        if saved_a_readout:
             assert readouts.own is not None
             save_predictor(folder / OWN_PREDICTOR_FILE, readouts.own, learner, result, test)
             shared = _drop_shared_tensors(folder / OWN_PREDICTOR_FILE, saved)

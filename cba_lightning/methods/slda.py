@@ -48,17 +48,27 @@ class SLDA(Method):
         self.sums.index_add_(0, labels, features)
         self.products.addmm_(features.T, features)
 
+    def _means_and_covariance(self) -> tuple[Tensor, Tensor]:
+        """The mean of each class, and the covariance within the classes."""
+        means = self.sums / self.counts.clamp(min=1)[:, None]
+        return means, (self.products - self.sums.T @ means).div_(float(self.counts.sum()))
+
+    def _typical_variance(self, covariance: Tensor) -> float:
+        """The features' mean variance. It is 0 with one image a class, where rounding is all."""
+        variance = float(covariance.diagonal().mean())
+        rounding = 1e-12 * float(self.products.diagonal().mean() / self.counts.sum())
+        return variance if variance > rounding else 0.0
+
     def _discriminant(self) -> nn.Linear:
         count, size = float(self.counts.sum()), len(self.products)
-        means = self.sums / self.counts.clamp(min=1)[:, None]
-        covariance = (self.products - self.sums.T @ means) / count
-        variance, square = float(covariance.diagonal().mean()), float(covariance.square().mean())
-        # With one image a class, all that is left is rounding, and the nearest mean decides.
-        if variance <= 1e-12 * float(self.products.diagonal().mean()) / count:
-            variance, shrinkage = 1.0, 1.0
-        else:  # This is Chen et al.'s oracle approximating shrinkage.
+        means, covariance = self._means_and_covariance()
+        if variance := self._typical_variance(covariance):
+            # This is Chen et al.'s oracle approximating shrinkage.
+            square = float(covariance.square().mean())
             above, below = square + variance**2, (count + 1) * (square - variance**2 / size)
             shrinkage = above / max(above, below)
+        else:  # The nearest mean decides.
+            variance, shrinkage = 1.0, 1.0
         covariance *= 1 - shrinkage
         covariance.diagonal().add_(shrinkage * variance)
         return gaussian_head(means, covariance, self.counts > 0)

@@ -41,6 +41,7 @@ class FeatureCache:
         digest: The digest of the `FrozenState` that computed them.
         pixels: The dataset's images. Batches that are copied from it can be looked up.
         stored: The replay buffer's images, which can be looked up too once they are written.
+        stored_rows: The dataset's row of the image that each slot already has, or UNKNOWN.
         serves_training: Whether the tables hold the training images.
     """
 
@@ -50,6 +51,7 @@ class FeatureCache:
         digest: str,
         pixels: Tensor,
         stored: Tensor,
+        stored_rows: list[int],
         serves_training: bool,
     ) -> None:
         self.tables, self.digest, self.serves_training = tables, digest, serves_training
@@ -61,7 +63,7 @@ class FeatureCache:
         self._checked = WeakKeyDictionary[nn.Module, _Checked]()
         self._dataset, self._pixels, self._stored = object(), pixels, stored
         set_origin(pixels, Origin(self._dataset, np.arange(len(pixels))))
-        self.load_state_dict([UNKNOWN] * len(stored))
+        self.load_state_dict(stored_rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

@@ -19,7 +19,7 @@ FitHead = Callable[[Tensor, Tensor, int], nn.Module]  # features (N, D), labels 
 def cosine_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     """Predict the class whose mean has the highest cosine with the features."""
     means, held = _class_means(features, labels, classes)
-    return _linear(F.normalize(means, dim=1), torch.zeros_like(means[:, 0]), held)
+    return linear_head(F.normalize(means, dim=1), torch.zeros_like(means[:, 0]), held)
 
 
 def unit_mean_head(features: Tensor, labels: Tensor, classes: int, parts: int = 1) -> nn.Linear:
@@ -29,13 +29,13 @@ def unit_mean_head(features: Tensor, labels: Tensor, classes: int, parts: int = 
     """
     means, held = _class_means(F.normalize(features, dim=1), labels, classes)
     directions = F.normalize(means.unflatten(1, (parts, -1)), dim=2).flatten(1)
-    return _linear(directions / parts, torch.zeros_like(means[:, 0]), held)
+    return linear_head(directions / parts, torch.zeros_like(means[:, 0]), held)
 
 
 def euclidean_mean_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     """Predict the nearest class mean m, by -|h - m|^2 / 2 without the |h|^2 that all share."""
     means, held = _class_means(features, labels, classes)
-    return _linear(means, -means.square().sum(dim=1) / 2, held)
+    return linear_head(means, -means.square().sum(dim=1) / 2, held)
 
 
 def discriminant_head(
@@ -67,6 +67,15 @@ def gaussian_head(means: Tensor, covariance: Tensor, held: Tensor) -> nn.Linear:
     return _gaussian(torch.linalg.solve(covariance, means.T).T, means, held)
 
 
+def linear_head(weight: Tensor, bias: Tensor, held: Tensor) -> nn.Linear:
+    """A fixed layer with this weight (C, D) and bias (C,). It predicts only `held` classes."""
+    head = nn.Linear(weight.shape[1], len(weight), device="meta")
+    floor = torch.finfo(torch.float32).min
+    head.weight = nn.Parameter(weight.float().contiguous(), requires_grad=False)
+    head.bias = nn.Parameter(bias.float().masked_fill(~held, floor), requires_grad=False)
+    return head
+
+
 def fit_to_buffer(model: Classifier, buffer: Buffer, classes: int, fit: FitHead) -> Classifier:
     """The model's backbone, with a head that `fit` computes from the buffer's images."""
     stored = buffer.contents()
@@ -93,12 +102,4 @@ def _class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor
 
 
 def _gaussian(weight: Tensor, means: Tensor, held: Tensor) -> nn.Linear:
-    return _linear(weight, -(weight * means).sum(dim=1) / 2, held)
-
-
-def _linear(weight: Tensor, bias: Tensor, held: Tensor) -> nn.Linear:
-    head = nn.Linear(weight.shape[1], len(weight), device="meta")
-    floor = torch.finfo(torch.float32).min
-    head.weight = nn.Parameter(weight.float().contiguous(), requires_grad=False)
-    head.bias = nn.Parameter(bias.float().masked_fill(~held, floor), requires_grad=False)
-    return head
+    return linear_head(weight, -(weight * means).sum(dim=1) / 2, held)

@@ -31,6 +31,7 @@ METHODS = {
     "ccl_dc": "ER+CCL-DC",
     "mose": "MOSE",
     "slda": "SLDA",
+    "cosine_slda": "Cosine SLDA",
     "random_slda": "Random SLDA",
     "l2p": "L2P",
     "dualprompt": "DualPrompt",

@@ -16,7 +16,7 @@ from cba_lightning.config.inheritance import settings_of_run
 from cba_lightning.config.own_files import use_config_dir
 from cba_lightning.config.schema import Settings
 from cba_lightning.datasets.source import Data
-from cba_lightning.evaluation.readout_names import canonical_readout
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION, canonical_readout, needs_average
 from cba_lightning.runs.result import Result, add_readouts, load_result
 from cba_lightning.runs.run_folder import RunFolder
 
@@ -104,8 +104,8 @@ def _rescore(folder: Path, names: list[str], arguments: argparse.Namespace) -> N
         return
     if not result.config["buffer"]:
         raise _NoBufferError
-    kept_average = any("average" in name for name in result.config["eval"]["readouts"])
-    impossible = [name for name in lacking if "average" in name and not kept_average]
+    kept_average = any(map(needs_average, result.config["eval"]["readouts"]))
+    impossible = [name for name in lacking if needs_average(name) and not kept_average]
     if possible := [name for name in lacking if name not in impossible]:
         with RunFolder(folder).locked():
             # The result is read again, because another process may have repeated the run meanwhile.
@@ -132,7 +132,7 @@ def _evaluate_and_store(
     with hardware.using(device, deterministic=True):
         restored = RestoredRun(folder, result, inputs, data, arguments.trust, device)
         accuracies = restored.final_accuracies(names)
-    own_acc = fmean(accuracies.pop("own"))
+    own_acc = fmean(accuracies.pop(OWN_PREDICTION))
     circumstances = {
         "at": datetime.now(UTC).isoformat(),
         "version": __version__,

@@ -24,7 +24,7 @@ from cba_lightning.datasets.images import Dataset, ImageSet
 from cba_lightning.datasets.source import Data
 from cba_lightning.device.hardware import device_name
 from cba_lightning.evaluation.accuracy import evaluate
-from cba_lightning.evaluation.evaluator import OWN_PREDICTION
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION
 from cba_lightning.evaluation.readouts import Readouts
 from cba_lightning.export.readout_inputs import ReadoutInputs
 from cba_lightning.memory.buffer import Buffer

@@ -77,8 +77,8 @@ def attach_feature_cache(
         ) from error
     if found is None:
         return None
-    cache = FeatureCache(*found, pixels, stored, serves_training)
-    cache.load_state_dict([(inherited or {}).get(slot, UNKNOWN) for slot in range(len(stored))])
+    stored_rows = [(inherited or {}).get(slot, UNKNOWN) for slot in range(len(stored))]
+    cache = FeatureCache(*found, pixels, stored, stored_rows, serves_training)
     for module in owner.modules():
         if isinstance(module, Classifier):
             module.feature_cache = cache

@@ -11,7 +11,8 @@ from cba_lightning.common.seeds import seed_globals
 from cba_lightning.config.build import LearnerWithOptimizer, build_learner, self_contained
 from cba_lightning.config.schema import Settings
 from cba_lightning.config.targets import build, traits_of
-from cba_lightning.evaluation.evaluator import OWN_PREDICTION, Evaluator
+from cba_lightning.evaluation.evaluator import Evaluator
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION
 from cba_lightning.stream.batches import Stream
 from cba_lightning.stream.curriculum import Curriculum
 from cba_lightning.stream.kinds import StreamKind

@@ -9,7 +9,7 @@ from lightning import Callback, Trainer
 from tqdm import tqdm
 
 from cba_lightning.common.progress import progress_bar
-from cba_lightning.evaluation.evaluator import OWN_PREDICTION
+from cba_lightning.evaluation.readout_names import OWN_PREDICTION
 from cba_lightning.stream.batches import StreamBatch
 from cba_lightning.training.objects import RunObjects
 

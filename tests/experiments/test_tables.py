@@ -164,7 +164,7 @@ def test_the_prompts_table_has_a_row_for_each_method_and_columns_for_each_buffer
 
 
 def test_the_floor_keeps_its_search_apart_from_its_test_and_from_other_tables(groups):
-    assert [row[:3] for row in rows("floor", groups)] == [["2", "84.00 ± 1.41", "82.00 ± 1.41"]]
+    assert rows("floor", groups) == [["`slda`", "2", "84.00 ± 1.41", "82.00 ± 1.41", "83.0"]]
     assert cells(lines("floor_search", groups)[0])[0] == "`stream.batch_size`"
     assert [row[2] for row in rows("floor_search", groups)] == ["81.00", "82.00"]
     assert rows("mai", groups) == rows("later_rivals", groups) == []

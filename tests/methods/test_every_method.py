@@ -23,7 +23,7 @@ from tests.support import (
 
 PAPERS_RULE = "stream.drop_last=true"
 NEED_BOUNDARIES = {"ssil", "icarl", "lucir", "bic"}
-WITHOUT_BUFFER = {"sgd", "joint", "slda", "random_slda"}
+WITHOUT_BUFFER = {"sgd", "joint", "slda", "cosine_slda", "random_slda"}
 # They predict by nearest mean, which does well on digits even with an untrained network.
 NEAREST_MEAN = {"icarl", "scr", "mose"}
 every_method = pytest.mark.parametrize("name", METHODS)

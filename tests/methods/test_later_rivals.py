@@ -6,13 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from sklearn.covariance import OAS
 from torch import nn
 from torch.nn import functional as F
 
 from cba_lightning import UserError, load_classifier
 from cba_lightning.methods.mutual_information import variants_of
-from cba_lightning.methods.random_slda import RandomFeatures
 from cba_lightning.models.experts import branches_for, enlarged
 from tests.support import assembled, confusion_of, train
 
@@ -261,51 +259,6 @@ def test_onpro_blends_most_between_the_closest_classes(tiny):
     # A softmax of 2, 2/3 and 1, times 20, is 12.3, 3.2 and 4.5.
     assert pairs == {(0, 2): 12_000, (0, 5): 3000, (2, 5): 5000}
     assert np.mean(blended, axis=0) == pytest.approx([0.2 * 0.2, 0.2], abs=0.02)
-
-
-def test_slda_is_lda_with_scikit_learns_shrinkage(tiny):
-    walk = Walk(tiny, "method=slda").until(10)
-    images, labels = walk.data.train.of_classes(range(4)).load()
-    features = walk.model.features(images).double().numpy()
-    means = np.stack([features[labels == label].mean(axis=0) for label in range(4)])
-    precision = OAS(assume_centered=True).fit(features - means[labels]).precision_
-    expected = np.einsum("ncd,de,ce->nc", features[:, None] - means / 2, precision, means)
-    scores = walk.method.predictor()(images).numpy()
-    np.testing.assert_allclose(scores[:, :4], expected, atol=1e-4 * np.abs(expected).max())
-    assert scores[:, 4:].max() < -1e30
-    with pytest.raises(UserError, match=r"backbone\.frozen=true"):
-        Walk(tiny, "method=slda", "backbone.frozen=false")
-
-
-@pytest.mark.parametrize("kind", ["relu", "fourier"])
-def test_random_slda_is_lda_of_the_random_features(tiny, kind):
-    walk = Walk(tiny, "method=random_slda", "method.columns=50", f"method.kind={kind}").until(10)
-    images, labels = walk.data.train.of_classes(range(4)).load()
-    features = walk.model.head.expand(walk.model.features(images)).double().numpy()
-    assert features.shape == (40, 50)
-    means = np.stack([features[labels == label].mean(axis=0) for label in range(4)])
-    precision = OAS(assume_centered=True).fit(features - means[labels]).precision_
-    expected = np.einsum("ncd,de,ce->nc", features[:, None] - means / 2, precision, means)
-    scores = walk.method.predictor()(images).numpy()
-    np.testing.assert_allclose(scores[:, :4], expected, atol=1e-4 * np.abs(expected).max())
-
-
-def test_random_features_approximate_their_kernels():
-    torch.manual_seed(0)
-    points = torch.nn.functional.normalize(torch.randn(6, 5))
-    fourier, relu = (RandomFeatures(5, 100_000, kind)(points) for kind in ("fourier", "relu"))
-    gaussian = (-torch.cdist(points, points).square()).exp()
-    torch.testing.assert_close(2 * fourier @ fourier.T / 100_000, gaussian, atol=0.02, rtol=0)
-    angles = (points @ points.T).clamp(-1, 1).acos()
-    arc_cosine = (angles.sin() + (torch.pi - angles) * angles.cos()) / torch.pi
-    torch.testing.assert_close(2 * relu @ relu.T / 100_000, arc_cosine, atol=0.02, rtol=0)
-
-
-def test_slda_takes_the_nearest_mean_while_each_class_has_one_image(tiny):
-    walk = Walk(tiny, "method=slda")
-    images = walk.data.train.load()[0][::10]
-    walk.learner.learn(images, np.arange(6), walk.data.tasks[0], walk.data.module.optimizer)
-    assert walk.method.predictor()(images).argmax(dim=1).tolist() == list(range(6))
 
 
 @pytest.mark.slow
