@@ -10,7 +10,7 @@ from cba_lightning.evaluation.metrics import METRICS
 from cba_lightning.report.baselines import same_stream
 from cba_lightning.report.grouping import Group, name_some, settings_of, varying
 from cba_lightning.report.measures import MEASURES
-from cba_lightning.report.names import Names
+from cba_lightning.report.names import METHODS, Names
 from cba_lightning.report.protocols import departures
 from cba_lightning.report.tables import Comparison
 from cba_lightning.report.tuning import tuning_notes, tuning_of_each
@@ -59,6 +59,11 @@ def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
         yield f"With eval.predict, a readout gives ACC: {', '.join(sorted(readouts))}."
 
     caveats = {
+        "Named after a built-in method, but run with another method._target_: {}.": [
+            group
+            for group in groups
+            if _borrows_its_name(group) and "method._target_" not in group.labelled
+        ],
         "Not on the same stream as the baseline: {}.": [
             group
             for group, baselines in comparison.baselines.items()
@@ -83,6 +88,13 @@ def summary_notes(comparison: Comparison, names: Names) -> Iterator[str]:
     for sentence, concerned in caveats.items():
         if concerned:
             yield sentence.format(name_some(concerned, groups, names))
+
+
+def _borrows_its_name(group: Group) -> bool:
+    """Whether its class is not from the file of the built-in method whose name it has."""
+    name, target = group.settings["method.name"], group.settings["method._target_"]
+    file = "bounds" if name in ("sgd", "joint") else name
+    return name in METHODS and not target.startswith(f"cba_lightning.methods.{file}.")
 
 
 def _stated_settings(groups: Sequence[Group]) -> dict[Group, set[str]]:

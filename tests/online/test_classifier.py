@@ -277,6 +277,7 @@ def test_the_callers_generators_and_modes_are_left_alone():
             pytest.param(one, marks=pytest.mark.slow)
             for one in (
                 *("clser_cba", "deep_las", "er_las", "mir", "mkd", "pcr", "rar", "sgd"),
+                "cosine_slda",
                 "scr method.review_lr=0",
                 "er optimizer=muon",
                 "er eval.predict=kernel",

@@ -296,6 +296,13 @@ def test_each_departure_from_the_protocol_is_stated(add, cells):
     ]
 
 
+def test_another_class_does_not_pass_for_the_method_whose_name_it_kept(add, cells):
+    for method in ("der", "sgd", "er method._target_=cba_lightning.methods.er_ace.ERACE"):
+        add(f"method={method}", [10.0])
+    cells()
+    assert re.findall(r"with another method.*target.*: (.*)", summary()) == ["ER."]
+
+
 def test_a_record_of_tuning_from_release_0_2_still_says_where(add, cells):
     chosen = {"method": "er", "data": "folder", "buffer": 50, "optimizer.lr": 0.03}
     record = {"chosen": chosen, "trials": 2, "over": {"optimizer.lr": [0.03, 0.1]}}
