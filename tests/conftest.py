@@ -40,6 +40,13 @@ def pytest_collection_finish():
     gc.freeze()  # Or every garbage collection would walk all that importing torch has made.
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _with_quick_garbage_collections():
+    """Each run collects garbage, which would walk all that earlier tests imported or cached."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()

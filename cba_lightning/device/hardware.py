@@ -84,9 +84,9 @@ def using(device: torch.device, deterministic: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def running_on(device: torch.device, deterministic: bool = True) -> Iterator[None]:
     """Use the device for a run, and count its peak memory from now on."""
+    gc.collect()  # An earlier run's objects refer to each other, and hold its tensors.
     with using(device, deterministic):
         if device.type == "cuda":
-            gc.collect()  # An earlier run's objects refer to each other, and hold its tensors.
             torch.cuda.reset_peak_memory_stats(device)
             _memory_at_start[device] = torch.cuda.memory_allocated(device) / 2**20
         else:
