@@ -16,3 +16,9 @@ grids:
     method.kind: [relu, fourier]
   - method: [slda, random_slda]
     +backbone.last_blocks: 4
+  - method: cosine_slda
+  - method: cosine_slda
+    +backbone.last_blocks: [4, 12]
+  - method: cosine_slda
+    method.few: 0
+    +backbone.last_blocks: 12

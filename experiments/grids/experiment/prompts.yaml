@@ -6,8 +6,6 @@ defaults:
   - override /backbone: vit_tiny
 data:
   size: 64
-stream:
-  updates: 1
 precision: auto
 seed: 1
 grids:
