@@ -5,8 +5,11 @@ import math
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import timm
 import torch
+from timm import create_model
 
 from cba_lightning import compose, load_classifier, run
 from cba_lightning.config.store import options
@@ -23,6 +26,8 @@ _SHORTER = {
     "bic": "method.correction_epochs=10",
     "lucir": "method.tuning_epochs=4",
     "mose": _SLOW_RATE,
+    "ccl_dc": _SLOW_RATE,
+    "gdumb": "method.epochs=3 method.lr=0.01",
     "l2p": "method.key_weight=0.5",
 }
 # By name, each run's method and settings: every method, then the other parts that train or score.
@@ -53,7 +58,8 @@ def measure(name: str) -> Record:
         quiet = "+trainer.enable_progress_bar=false"
         method, *own = RUNS[name].split()
         settings = with_method(method, *TINY, *places, quiet, *_SHARED.split(), *own)
-        result = run(compose(*settings))
+        with mock.patch.object(timm, "create_model", _with_fixed_weights):
+            result = run(compose(*settings))
         classifier = load_classifier(result.folder)
         with torch.no_grad():
             scores = classifier(classifier.preprocess(sorted(root.glob("test/*/0.png"))))
@@ -64,6 +70,16 @@ def measure(name: str) -> Record:
         "metrics": _rounded(figure for figure in figures if figure is not None),
         "probabilities": _rounded(scores.softmax(dim=1).amax(dim=1).tolist()),
     }
+
+
+def _with_fixed_weights(*arguments: Any, **options: Any) -> torch.nn.Module:
+    """Build timm's model with weights of our own, since each version of timm draws other ones."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model = create_model(*arguments, **options)
+        torch.manual_seed(0)
+        for _, weight in sorted(model.named_parameters()):
+            weight.uniform_(-0.5, 0.5)
+    return model
 
 
 def _rounded(values: Any) -> list[float]:
