@@ -12,6 +12,7 @@ import torch
 from timm import create_model
 
 from cba_lightning import compose, load_classifier, run
+from cba_lightning.common.seeds import restored_globals
 from cba_lightning.config.store import options
 from cba_lightning.evaluation.metrics import METRICS
 from cba_lightning.runs.identity import run_name
@@ -74,7 +75,7 @@ def measure(name: str) -> Record:
 
 def _with_fixed_weights(*arguments: Any, **options: Any) -> torch.nn.Module:
     """Build timm's model with weights of our own, since each version of timm draws other ones."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with restored_globals(), torch.no_grad():
         model = create_model(*arguments, **options)
         torch.manual_seed(0)
         for _, weight in sorted(model.named_parameters()):

@@ -36,13 +36,9 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every garbage collection would walk all that importing torch has made.
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _with_quick_garbage_collections():
-    """Each run collects garbage, which would walk all that earlier tests imported or cached."""
+    """Each run collects garbage, which would walk all that imports and earlier tests have made."""
     gc.collect()
     gc.freeze()
 

@@ -13,7 +13,7 @@ from cba_lightning.common.errors import UserError, suggest
 from cba_lightning.config.schema import PARTS
 from cba_lightning.config.store import GROUPS, known_keys, options
 from cba_lightning.config.trainer_flags import REFUSED
-from cba_lightning.config.values import HEADER_ADVICE
+from cba_lightning.config.values import explain_lacking_header
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def _explain(error: BaseException, config_dir: Path | None) -> str:
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} lists several values. Add -m to sweep them, or drop the comma."
     if match := re.match(r"In '(\w+)/[^']*': Could not override '[\w/]+@\1\.", text):
-        return f"The {match[1]} file does not set the global settings. {HEADER_ADVICE}"
+        return explain_lacking_header(match[1])
     if match := re.match(r"Could not override '([^']*)'", text):
         return f"{match[1]} is not a setting here. {_suggest_key(match[1])}"
 

@@ -15,10 +15,14 @@ from cba_lightning.config.store import GROUPS, built_ins
 from cba_lightning.config.trainer_flags import REFUSED
 
 Values = dict[str, Any]
-HEADER_ADVICE = (
+_HEADER = (
     "Such a file's first line must be `# @package _global_`. If it is, save the file as UTF-8 "
     "without a byte-order mark."
 )
+
+
+def explain_lacking_header(group: str) -> str:
+    return f"The {group} file does not set the global settings. {_HEADER}"
 
 
 def checked_section(schema: Any, values: Any, prefix: str = "") -> Values:
@@ -31,7 +35,7 @@ def checked_section(schema: Any, values: Any, prefix: str = "") -> Values:
         if key in REFUSED:
             raise UserError(f"{key} cannot work here. {REFUSED[key]}")
         if name not in declared and key in GROUPS:
-            raise UserError(f"The {key} file does not set the global settings. {HEADER_ADVICE}")
+            raise UserError(explain_lacking_header(key))
         if name not in declared:
             known = (prefix + other for other in declared)
             raise UserError(f"{key} is not a setting. {suggest(key, known)}")
@@ -91,7 +95,7 @@ def _target_of(key: str, values: Any) -> str:
     if not isinstance(values, dict) or not isinstance(values.get("_target_"), str):
         raise UserError(
             f"{key} needs a _target_, the import path of its class. Its file may also set the "
-            f"global settings. {HEADER_ADVICE}"
+            f"global settings. {_HEADER}"
         )
     return values["_target_"]
 
