@@ -1,13 +1,16 @@
 import copy
+import inspect
+import re
+import textwrap
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from cba_lightning import BiasAdaptor
+from cba_lightning import Adaptor, BiasAdaptor
 from cba_lightning.adaptor import gradient_alignment
-from tests.support import assembled, assert_same_state, copied_state, fit
+from tests.support import ROOT, assembled, assert_same_state, copied_state, fit
 
 
 @pytest.fixture
@@ -130,3 +133,9 @@ def test_shared_features_equal_a_copy_of_the_whole_network(tiny, name, monkeypat
     torch.optim.SGD(model.parameters(), 0.03).step()
     # The running statistics are in this state too: the outer draw must not have moved them.
     torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), rtol=0, atol=1e-9)
+
+
+def test_the_manual_quotes_the_source_as_it_is():
+    quoted = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cba.md").read_text(), re.DOTALL)
+    for lines, function in zip(quoted, (Adaptor.forward, Adaptor.outer_step), strict=True):
+        assert textwrap.indent(lines, 8 * " ") in inspect.getsource(function)
