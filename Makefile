@@ -4,7 +4,7 @@ WORKERS ?= 2
 RUNS ?= ../cba-lightning-runs
 GRIDS ?= ablation,confirmation,candidate,best_seeds,untuned,reproduction,boundaries,mai,baselines,common_table,sizes
 
-.PHONY: help demo test test-slow test-oldest test-slurm bench gpu results declare lint format
+.PHONY: help demo docs test test-slow test-oldest test-slurm bench gpu results declare lint format
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -18,11 +18,21 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@ .venv/installed .venv/installed-docs
+
+.venv/installed-docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[docs]'
 	touch $@ .venv/installed
 
 demo: .venv/installed ## Compare ER with ER-CBA on digits, over five seeds
 	$(BIN)/python -m cba_lightning -m experiment=demo wandb.mode=offline out=runs/demo
 	$(BIN)/python -m cba_lightning.report runs/demo
+
+docs: .venv/installed-docs ## Build the manual as a site in build/site; a broken link fails
+	@# From scratch, since Sphinx would not check the links of an unchanged page again.
+	rm -rf build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs/site . build/site
+	@echo "Open build/site/index.html in a browser."
 
 test: .venv/installed-dev ## Run the quick tests
 	$(BIN)/python -m pytest -n $(WORKERS) -m 'not slow and not slurm'

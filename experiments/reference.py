@@ -12,8 +12,7 @@ from cba_lightning.config.schema import SETTINGS
 from cba_lightning.config.store import built_ins, options
 from cba_lightning.config.targets import locate
 
-HEADER = ["Setting", "Default", "Values", "Meaning"]
-_BOUNDS = {"least": "≥", "above": ">", "most": "≤", "below": "<"}
+HEADER = ["Setting", "Default", "Meaning"]
 
 
 def of_runs() -> list[list[str]]:
@@ -28,7 +27,7 @@ def of_parts() -> list[list[str]]:
         kinds = {kind._target_: kind for kind in built_ins(group)[1:]}
         for option, values in _choices(group):
             if kind := kinds.pop(values.get("_target_"), None):
-                rows.append([f"**`{group}={option}`**", "", "", ""])
+                rows.append([f"**`{group}={option}`**", "", ""])
                 declared = declared_settings(kind, f"{group}.")
                 rows += [_row(key, field, values) for key, field in declared if key not in SETTINGS]
     return rows
@@ -40,7 +39,7 @@ def of_methods() -> list[list[str]]:
     for option, values in _choices("method"):
         if not option.endswith("_cba"):
             method = locate("method", values["_target_"])
-            rows.append([f"**`method={option}`**", "", "", f"`{values['_target_']}`"])
+            rows.append([f"**`method={option}`**", "", f"`{values['_target_']}`"])
             declared = declared_settings(method, "method.") if is_dataclass(method) else ()
             rows += [_row(key, field) for key, field in declared]
     return rows
@@ -59,11 +58,11 @@ def _is_label(key: str) -> bool:
 def _row(key: str, field: Field[Any], chosen: Any = None) -> list[str]:
     limits = field.metadata
     default = default_of(field) if chosen is None else chosen[field.name]
-    bounds = [f"{sign} {limits[name]}" for name, sign in _BOUNDS.items() if name in limits]
-    values = bounds or [f"`{_typed(choice)}`" for choice in limits.get("choices", ())]
     shown = _typed(default).rpartition(".")[2] if key.endswith("_target_") else _typed(default)
     about = limits["about"].replace("<name>", "&lt;name&gt;").replace("*/images/*", "`*/images/*`")
-    return [f"`{key}`", f"`{shown}`", ", ".join(values), about]
+    if choices := [f"`{_typed(choice)}`" for choice in limits.get("choices", ())]:
+        about += f" ({', '.join(choices)})"
+    return [f"`{key}`", f"`{shown}`", about]
 
 
 def _typed(value: Any) -> str:

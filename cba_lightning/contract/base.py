@@ -38,8 +38,6 @@ class Context:
         feature_size: The number of the backbone's outputs.
         augmentation: The augmentation that the run's `augment` setting chose.
         stream_length: How many images the run's stream brings, or None if that is not known.
-        log: What `Method.log` calls.
-        new_model: What `Method.new_model` calls.
     """
 
     model: Classifier
@@ -48,6 +46,7 @@ class Context:
     feature_size: int
     augmentation: Augmentation
     stream_length: int | None
+    # These two are internal. A method reaches them through `Method.log` and `Method.new_model`.
     log: Callable[[str, Tensor | float], None]
     new_model: Callable[[int | None], Classifier]
     _tasks: Sequence[Task] | None
