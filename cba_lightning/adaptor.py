@@ -1,5 +1,7 @@
 """The Continual Bias Adaptor (Wang et al., ICCV 2023). It needs only torch, so it fits any loop.
 
+docs/cba.md has the formulas, and quotes `forward` and `outer_step`.
+
 B: images in a batch; C: classes.
 """
 
