@@ -123,7 +123,7 @@ class Classifier(Predictor):
         """The backbone's features (B, D) of pixels (B, 3, H, W), which are normalised here."""
         if self.feature_cache and (cached := self.feature_cache.look_up(self, images)) is not None:
             return cached
-        if len(images) == 1 and self.training:
+        if len(images) == 1 and self.training and any(m.training for m in self.backbone.modules()):
             # BatchNorm refuses one value per channel. Two copies of the image have its statistics.
             return self.features(images.expand(2, -1, -1, -1))[:1]
         inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)

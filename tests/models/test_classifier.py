@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from cba_lightning.models.backbones import Frozen
 from cba_lightning.models.batchnorm import counted, frozen_statistics
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.convnet import ConvNet
@@ -95,3 +96,11 @@ def test_folded_bf16_stays_within_its_rounding():
     exact = model.snapshot()(images)
     model.bf16 = True
     assert 0 < (model.folded()(images) - exact).norm() / exact.norm() < 0.02
+
+
+@pytest.mark.parametrize(("wrap", "passed"), [(nn.Sequential, 2), (Frozen, 1)])
+def test_a_single_image_is_doubled_only_for_layers_that_train(wrap, passed):
+    model, sizes = classifier(wrap(ResNet(18, width=2))).train(), []
+    model.backbone.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    assert len(model.features(pixels(1, side=8))) == 1
+    assert sizes == [passed]
