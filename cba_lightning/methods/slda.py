@@ -1,6 +1,6 @@
 """Streaming linear discriminant analysis (Hayes and Kanan, 2020), shrunk as in RanDumb."""
 
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,15 @@ from cba_lightning.models.backbones import Frozen
 from cba_lightning.models.classifier import Classifier
 from cba_lightning.models.feature_heads import gaussian_head
 
+_BLOCK_ROWS = 256
+
 
 class SLDA(Method):
     traits = Traits(buffer=None, head="unused", capture="once")
 
     counts: Tensor
     sums: Tensor
-    products: Tensor
+    products: Tensor  # It is symmetric, so only its `_lower_blocks` are kept up to date.
 
     def setup(self) -> None:
         self._start_sums(self.context.feature_size)
@@ -51,23 +53,32 @@ class SLDA(Method):
         features, labels = features.double(), step.labels
         self.counts.index_add_(0, labels, features.new_ones(len(features)))
         self.sums.index_add_(0, labels, features)
-        self.products.addmm_(features.T, features)
+        for rows, columns in _lower_blocks(len(self.products)):
+            self.products[rows, columns].addmm_(features[:, rows].T, features[:, columns])
 
-    def _means_and_covariance(self) -> tuple[Tensor, Tensor]:
-        """The mean of each class, and the covariance within the classes."""
-        means = self.sums / self.counts.clamp(min=1)[:, None]
-        return means, (self.products - self.sums.T @ means).div_(float(self.counts.sum()))
+    def _means(self) -> Tensor:
+        return self.sums / self.counts.clamp(min=1)[:, None]
 
-    def _typical_variance(self, covariance: Tensor) -> float:
+    def _covariance(self, means: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The covariance within the classes. It is rounded to `dtype` only after the difference."""
+        count, covariance = self.counts.sum(), torch.empty_like(self.products, dtype=dtype)
+        for rows, columns in _lower_blocks(len(covariance)):
+            scatter = self.products[rows, columns] - self.sums[:, rows].T @ means[:, columns]
+            covariance[rows, columns] = block = (scatter / count).to(dtype)
+            covariance[columns, rows] = block.T
+        return covariance
+
+    def _typical_variance(self, means: Tensor) -> float:
         """The features' mean variance. It is 0 with one image a class, where rounding is all."""
-        variance = float(covariance.diagonal().mean())
-        rounding = 1e-12 * float(self.products.diagonal().mean() / self.counts.sum())
-        return variance if variance > rounding else 0.0
+        squares = float(self.products.trace())
+        scatter = squares - float((self.sums * means).sum())
+        values = float(self.counts.sum()) * len(self.products)
+        return scatter / values if scatter > 1e-12 * squares else 0.0
 
     def _discriminant(self) -> nn.Linear:
-        count, size = float(self.counts.sum()), len(self.products)
-        means, covariance = self._means_and_covariance()
-        if variance := self._typical_variance(covariance):
+        count, size, means = float(self.counts.sum()), len(self.products), self._means()
+        covariance = self._covariance(means)
+        if variance := self._typical_variance(means):
             # This is Chen et al.'s oracle approximating shrinkage.
             square = float(covariance.square().mean())
             above, below = square + variance**2, (count + 1) * (square - variance**2 / size)
@@ -97,12 +108,22 @@ class SLDA(Method):
         (features, labels), seen = self.sample.contents(), self.counts > 0
         if not len(labels) or seen.sum() < 2:
             return 1.0
-        whiten = partial(torch.linalg.solve_triangular, factor.T, upper=True, left=False)
         held = held_out(
-            whiten(features - means[labels]),
+            whiten(features - means[labels], factor),
             (seen.cumsum(dim=0) - 1)[labels],
-            whiten(means[seen] - means[seen].mean(dim=0)),
+            whiten(means[seen] - means[seen].mean(dim=0), factor),
             self.counts[seen],
             weight,
         )
         return fitted_scale(self._held_out_scores(held), held.labels)
+
+
+def whiten(rows: Tensor, factor: Tensor) -> Tensor:
+    """Whiten `rows` (N, D) by the Cholesky factor of a covariance, in that factor's precision."""
+    return torch.linalg.solve_triangular(factor.T, rows.to(factor), upper=True, left=False).to(rows)
+
+
+def _lower_blocks(size: int) -> Iterator[tuple[slice, slice]]:
+    """The rows and the columns of blocks that cover the lower triangle of a square matrix."""
+    for start in range(0, size, _BLOCK_ROWS):
+        yield slice(start, start + _BLOCK_ROWS), slice(start + _BLOCK_ROWS)

@@ -35,8 +35,8 @@ def class_means(features, labels):
     "settings",
     [
         "method=slda",
-        "method=random_slda method.columns=50 method.kind=relu",
-        "method=random_slda method.columns=50 method.kind=fourier",
+        "method=random_slda method.columns=300 method.kind=relu",
+        "method=random_slda method.columns=300 method.kind=fourier",
     ],
 )
 def test_slda_is_lda_with_scikit_learns_shrinkage(tiny, settings):
@@ -44,7 +44,7 @@ def test_slda_is_lda_with_scikit_learns_shrinkage(tiny, settings):
     features = learner.model.features(images)
     if "random" in settings:
         features = learner.model.head.expand(features)
-        assert features.shape == (40, 50)
+        assert features.shape == (40, 300)  # These are summed in two blocks.
     features = features.double().numpy()
     means = class_means(features, labels)
     precision = OAS(assume_centered=True).fit(features - means[labels]).precision_
@@ -54,14 +54,15 @@ def test_slda_is_lda_with_scikit_learns_shrinkage(tiny, settings):
     assert scores[:, 4:].max() < -1e30
 
 
-def test_cosine_slda_scores_whitened_cosines_and_boosts_classes_with_few_images(tiny):
+@pytest.mark.parametrize("ridge", [2, 1e-6])  # The second is lost in the rounding of fp32.
+def test_cosine_slda_scores_whitened_cosines_and_boosts_classes_with_few_images(tiny, ridge):
     counts = np.array([10, 1, 7, 3])
-    settings = ("method=cosine_slda", "method.ridge=2", "method.few=9")
+    settings = ("method=cosine_slda", f"method.ridge={ridge}", "method.few=9")
     learner, images, labels = learned(tiny, counts, *settings)
     features = learner.model.features(images).double().numpy()
     means = class_means(features, labels)
     covariance = np.cov(features - means[labels], rowvar=False, bias=True)
-    ridge = 2 * covariance.diagonal().mean() * np.mean(1 / counts)
+    ridge *= covariance.diagonal().mean() * np.mean(1 / counts)
     whiten = fractional_matrix_power(covariance + ridge * np.eye(len(covariance)), -0.5).real
     points, targets = ((one - means.mean(axis=0)) @ whiten for one in (features, means))
     expected = cosine_similarity(points, targets) * (1 + 9 / counts) ** 0.25
