@@ -131,7 +131,7 @@ class Tree:
 
     def folders_without(self, used: set[str]) -> list[str]:
         """Says where the images lie that are not `used`, by the highest folders that show it."""
-        if not any(image in used for tree in self.walk() for image in tree.images):
+        if all(used.isdisjoint(tree.images) for tree in self.walk()):
             return [f"{self.count:,} images in {self.path}"]
         here = sum(image not in used for image in self.images)
         below = [line for folder in self.filled for line in folder.folders_without(used)]
@@ -171,12 +171,12 @@ def scan(root: Path) -> Tree:
             for entry in entries:
                 if (seen := seen + 1) > MAX_FILES:
                     raise UserError(f"{root} holds over {MAX_FILES:,} files, which is the limit.")
-                if is_leftover(entry.name) or (entry.is_dir() and is_own_output(Path(entry))):
+                if is_image(entry.name) and not entry.is_dir():
+                    tree.images.append(entry.path)
+                elif is_leftover(entry.name) or (entry.is_dir() and is_own_output(Path(entry))):
                     tree.skipped.append(entry.name)
                 elif entry.is_dir() and (real := Path(entry).resolve()) not in ancestors:
                     tree.folders.append(visit(Path(entry), ancestors | {real}))
-                elif is_image(entry.name) and not entry.is_dir():
-                    tree.images.append(entry.path)
                 elif "." not in entry.name and not os.path.exists(entry):
                     raise UserError(
                         f"{entry.path} is a link that leads nowhere. Mend or remove it."

@@ -76,12 +76,7 @@ def _read_tables(index: FileIndex, data: Data) -> tuple[list[LabelTable], list[R
         elif split and data.test_labels == NONE:
             split = "train"
         tables.append(read_labels(path, split, index, data, tables[0] if tables else None))
-    # Where no column and no table's name gives an image's split, its folders may.
-    rows = [
-        row if row.split else row._replace(split=index.split_of.get(row.file) or "train")
-        for table in tables
-        for row in table.rows
-    ]
+    rows = [row for table in tables for row in table.rows]
     unused: list[str] = []
     if data.test_labels is None:
         beside, unused = _test_tables_beside(tables, rows, index, data)

@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from cba_lightning.common.errors import UserError, first_few
 from cba_lightning.datasets.folders.file_index import FileIndex
@@ -30,7 +29,7 @@ _NO_LABEL = {"NA", "N/A", "#N/A", "n/a", "NaN", "nan", "<NA>", "NULL"}
 @dataclass
 class LabelTable:
     path: Path
-    rows: list[Row]  # A row's split is "" if neither a column nor the caller has given one.
+    rows: list[Row]
     chosen: dict[str, str]  # For each role, such as "label", the column that was taken.
     unused: list[str]  # The names of the other columns.
 
@@ -46,6 +45,8 @@ def read_labels(
     path: Path, split: str, index: FileIndex, data: Data, first: LabelTable | None = None
 ) -> LabelTable:
     """Reads one table. Its rows get `split`, unless it has a column of splits.
+
+    If it has none and `split` is "", each image gets the split of its folder, or else "train".
 
     If another table was read `first`, this one is read by the same columns. It may lack the
     labels, as a competition's test table does.
@@ -84,16 +85,19 @@ def read_labels(
     labels |= dict.fromkeys(() if data.unlabelled == "class" else _NO_LABEL, "")
     has_labels = "label" in (first.chosen if first else chosen)
     found, missing = [], []
-    for line, row in zip(lines, rows, strict=True):
-        cells: list[Any] = [row.file, labels[row.label], *row[2:]]
-        name, label, *facts = [one.removeprefix("'") for one in cells] if is_manifest else cells
-        if (image := index.find(name, beside, row.split)) is None:
+    for line, (name, label, side, domain, group) in zip(lines, rows, strict=True):
+        label = labels[label]
+        if is_manifest:
+            cells = (name, label, domain or "", group or "")
+            name, label, domain, group = (cell.removeprefix("'") for cell in cells)
+        if (image := index.find(name, beside, side)) is None:
             missing.append(f"{name} (line {line})")
             image = os.path.join(index.root, name)
         if not has_labels:
             label = clean_name(os.path.basename(os.path.dirname(image)))
-        if not index.is_excluded(image):
-            found.append(Row(image, label, *facts))
+        if image not in index.excluded:
+            side = side or index.split_of.get(image) or "train"
+            found.append(Row(image, label, side, domain, group))
     if missing and not data.skip_unreadable and any(row.label for row in found):
         raise UserError(
             f"{path} names {len(missing):,} images that are not in {index.root}: "

@@ -149,7 +149,7 @@ def _header(above: Lines, rows: Lines) -> int | None:
 
     places = [n for n, (_, cells) in enumerate(above) if may_be_the_header(cells)]
     named = [n for n in places if any(map(role_of, above[n][1]))]
-    others = [n for n in places if not _is_a_row(above[n], rows)]
+    others = (n for n in places if not _is_a_row(above[n], rows))
     return max(named or others, default=None)
 
 
