@@ -1,16 +1,13 @@
 """Accuracy by task, in percent. It keeps a row for each image, and no matrix of all classes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
-from statistics import mean
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 from torchmetrics.functional.classification import binary_calibration_error
-from torchmetrics.utilities import dim_zero_cat
 
 from cba_lightning.common.errors import UserError
 from cba_lightning.contract.mask import keep_classes
@@ -19,29 +16,28 @@ from cba_lightning.models.classifier import Predictor
 from cba_lightning.stream.tasks import Task
 
 
-class TaskAccuracy(Metric):
+class TaskAccuracy:
     """Class- and task-incremental accuracy on each task for which it is shown images.
 
     Args:
         tasks: The tasks, which say what classes each of them has.
         scored: The task of each image, in the order in which the images come. By default, an image
             belongs to the task of its class.
+        device: Where the logits and the labels are.
     """
 
-    full_state_update = False
-    rows: list[Tensor]  # (B, 3): the label, the prediction, and the prediction within its task
-    confidences: list[Tensor]  # (B,): the highest probability
-    has_nan: Tensor
-    task_of: Tensor
-
-    def __init__(self, tasks: Sequence[Task], scored: np.ndarray | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        scored: np.ndarray | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
         self.scored = scored
-        task_of = torch.tensor([task.index for task in tasks for _ in task.classes])
-        self.register_buffer("task_of", task_of)
-        self.add_state("rows", [], dist_reduce_fx="cat")
-        self.add_state("confidences", [], dist_reduce_fx="cat")
-        self.add_state("has_nan", torch.tensor(False), dist_reduce_fx="max")
+        task_of = [task.index for task in tasks for _ in task.classes]
+        self.task_of = torch.tensor(task_of, device=device)
+        self.rows: list[Tensor] = []  # (B, 3): the label, the prediction, and that within its task
+        self.confidences: list[Tensor] = []  # (B,): the highest probability
+        self.has_nan = torch.tensor(False, device=device)
 
     def update(self, logits: Tensor, labels: Tensor, kept: Tensor | None = None) -> None:
         """Add logits (B, C) and true labels (B,). Only the `kept` classes (C,) are predicted."""
@@ -60,21 +56,15 @@ class TaskAccuracy(Metric):
         """Each task's accuracies. In `class_balanced`, each class of a task weighs the same."""
         labels, predicted, within_task = self._columns()
         scored = self.task_of.cpu().numpy()[labels] if self.scored is None else self.scored
-        order = np.argsort(scored, kind="stable")
-        members = np.split(order, np.flatnonzero(np.diff(scored[order])) + 1)
+        _, tasks, sizes = np.unique(scored, return_inverse=True, return_counts=True)
 
         def pooled(right: np.ndarray) -> list[float]:
-            return [100 * int(right[own].sum()) / len(own) for own in members]
-
-        def balanced(own: np.ndarray) -> float:
-            _, classes, counts = np.unique(labels[own], return_inverse=True, return_counts=True)
-            hits = np.bincount(classes[predicted[own] == labels[own]], minlength=len(counts))
-            return float(100 * mean(map(Fraction, hits.tolist(), counts.tolist())))
+            return (100 * np.bincount(tasks, weights=right) / sizes).tolist()
 
         return {
             "class_il": pooled(predicted == labels),
             "task_il": pooled(within_task == labels),
-            "class_balanced": list(map(balanced, members)),
+            "class_balanced": _class_balanced(tasks, labels, predicted == labels),
         }
 
     def confusion_cells(self) -> list[list[int]]:
@@ -86,7 +76,7 @@ class TaskAccuracy(Metric):
         """The expected calibration error of the top class, in 15 equal bins."""
         labels, predicted, _ = self._columns()
         # A confidence of exactly 1 would get a bin of its own.
-        confidences = dim_zero_cat(self.confidences).cpu().double().clamp(max=1 - 1e-12)
+        confidences = torch.cat(self.confidences).cpu().double().clamp(max=1 - 1e-12)
         right = torch.from_numpy(predicted == labels).long()
         return 100 * float(binary_calibration_error(confidences, right, n_bins=15))
 
@@ -98,7 +88,25 @@ class TaskAccuracy(Metric):
         return 100 * int(as_new.sum()) / len(old) if task.index and task.classes else None
 
     def _columns(self) -> np.ndarray:
-        return dim_zero_cat(self.rows).cpu().numpy().T
+        return torch.cat(self.rows).cpu().numpy().T
+
+
+def _class_balanced(tasks: np.ndarray, labels: np.ndarray, right: np.ndarray) -> list[float]:
+    """For each task, the mean of its classes' accuracies. Each argument has a value per image."""
+    classes = labels.max() + 1
+    pairs, pair_of, sizes = np.unique(
+        tasks * classes + labels, return_inverse=True, return_counts=True
+    )
+    hits = np.bincount(pair_of[right], minlength=len(pairs))
+    by_task: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for task, hit, size in np.c_[pairs // classes, hits, sizes].tolist():
+        by_task[task].append((hit, size))
+    means = []
+    for own in by_task.values():
+        # The shares are added as whole numbers over one denominator, and so rounded only once.
+        common = math.lcm(*(size for _, size in own))
+        means.append(100 * sum(hit * common // size for hit, size in own) / (common * len(own)))
+    return means
 
 
 def evaluate(
@@ -119,7 +127,7 @@ def evaluate(
         batch_size: The number of images in a forward pass.
         kept: Which classes (C,) may be predicted. By default, all may.
     """
-    scores = {name: TaskAccuracy(tasks, test_tasks).to(images.device) for name in predictors}
+    scores = {name: TaskAccuracy(tasks, test_tasks, images.device) for name in predictors}
     by_features = defaultdict(list)
     for name, predictor in predictors.items():
         body = tuple(part for part in predictor.children() if part is not predictor.head)

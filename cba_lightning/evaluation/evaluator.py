@@ -183,12 +183,13 @@ class Evaluator:
             (ahead,) = self._by_task(predictors[OWN_PREDICTION], batch, self.test_tasks == coming)
             self.transfers.append(np.subtract(ahead, self.untrained[coming]).tolist())
         scores = self._score(predictors, batch, self._so_far(batch), kept)
-        for name, score in scores.items():
-            self.matrices.setdefault(name, []).append(score.compute()["class_il"])
+        accuracies = {name: score.compute() for name, score in scores.items()}
+        for name, own in accuracies.items():
+            self.matrices.setdefault(name, []).append(own["class_il"])
         if self.predict not in scores:
             return
         main = scores[self.predict]
-        self.task_il_matrix.append(main.compute()["task_il"])
+        self.task_il_matrix.append(accuracies[self.predict]["task_il"])
         self.old_as_new.append(main.old_as_new(self._current(batch)))
         self.confusion, self.calibration_error = main.confusion_cells(), main.calibration_error()
         self.predictor = predictors[self.predict]

@@ -8,6 +8,8 @@ in `FROM_MATRIX` are properties of `Result`, and so are neither stored nor print
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -41,15 +43,15 @@ class Metric:
 
 
 METRICS = {
-    "acc": Metric("ACC", lambda scores: summarise(scores.matrix)["acc"]),
-    "fm": Metric("FM", lambda scores: summarise(scores.matrix)["fm"], min),
-    "bwt": Metric("BWT", lambda scores: summarise(scores.matrix)["bwt"]),
+    "acc": Metric("ACC", lambda scores: fmean(scores.matrix[-1])),
+    "fm": Metric("FM", lambda scores: forgetting(scores.matrix), min),
+    "bwt": Metric("BWT", lambda scores: backward_transfer(scores.matrix)),
     "anytime_acc": Metric("anytime", lambda scores: anytime_accuracy(scores.anytime)),
     "worst_case_acc": Metric(
         "worst case", lambda scores: worst_case_accuracy(scores.anytime, scores.own_matrix)
     ),
     "task_il_acc": Metric(
-        "task-IL", lambda scores: summarise(scores.task_il_matrix)["acc"], logged_as="task_il"
+        "task-IL", lambda scores: fmean(scores.task_il_matrix[-1]), logged_as="task_il"
     ),
     "balanced_acc": Metric(
         "class-balanced", lambda scores: class_balanced(scores.confusion_cells), is_often_acc=True
@@ -76,15 +78,27 @@ METRICS = {
 
 def summarise(matrix: Matrix) -> dict[str, float | None]:
     """ACC, FM and BWT. The last two are None until there is an earlier row to compare with."""
-    final = matrix[-1]
+    return {"acc": fmean(matrix[-1]), "fm": forgetting(matrix), "bwt": backward_transfer(matrix)}
+
+
+def forgetting(matrix: Matrix) -> float | None:
+    """The mean, over earlier tasks, of the drop from a task's best accuracy to its final one."""
     if len(matrix) == 1:
-        return {"acc": fmean(final), "fm": None, "bwt": None}
-    earlier = [[row[j] for row in matrix if len(row) > j] for j in range(len(matrix[-2]))]
-    return {
-        "acc": fmean(final),
-        "fm": fmean(max(task) - task[-1] for task in earlier),
-        "bwt": fmean(task[-1] - task[0] for task in earlier),
-    }
+        return None
+    best, final = _best_of_each_task(matrix), matrix[-1]
+    return fmean(best[j] - final[j] for j in range(len(matrix[-2])))
+
+
+def backward_transfer(matrix: Matrix) -> float | None:
+    """The mean, over earlier tasks, of the rise from a task's first accuracy to its final one."""
+    first: list[float] = []
+    for row in matrix[:-1]:
+        first += row[len(first) :]
+    return fmean(matrix[-1][j] - first[j] for j in range(len(first))) if first else None
+
+
+def _best_of_each_task(matrix: Matrix) -> list[float]:
+    return list(map(max, zip_longest(*matrix, fillvalue=-inf)))
 
 
 def mean_at_task_ends(matrix: Matrix) -> float | None:
@@ -104,10 +118,10 @@ def relative_forgetting(matrix: Matrix) -> float | None:
     """
     if len(matrix) == 1 or not _has_row_for_each_task(matrix):
         return None
-    earlier = [[row[j] for row in matrix[j:]] for j in range(len(matrix) - 1)]
-    if not all(map(max, earlier)):  # A share of zero is undefined.
+    best, final = _best_of_each_task(matrix)[:-1], matrix[-1]
+    if not all(best):  # A share of zero is undefined.
         return None
-    return 100 * sum(1 - task[-1] / max(task) for task in earlier) / len(matrix)
+    return 100 * sum(1 - final[j] / best[j] for j in range(len(best))) / len(matrix)
 
 
 def _has_row_for_each_task(matrix: Matrix) -> bool:
@@ -145,9 +159,8 @@ def worst_case_accuracy(curve: Sequence[dict[str, Any]], matrix: Matrix) -> floa
     """The mean, over finished tasks, of their lowest accuracy during or after a later task."""
     if not curve or len(matrix) == 1:
         return None
-    lowest = []
-    for task in range(len(matrix[-2])):
-        during_later_tasks = [point["tasks"][task] for point in curve if point["task"] > task]
-        _, *after_later_tasks = (row[task] for row in matrix if len(row) > task)
-        lowest.append(min(during_later_tasks + after_later_tasks))
-    return fmean(lowest)
+    # Each of these lists has the accuracies of the tasks that were finished before it was measured.
+    during_tasks = [point["tasks"][: point["task"]] for point in curve]
+    after_tasks = [row[: len(previous)] for previous, row in pairwise(matrix)]
+    lowest = list(map(min, zip_longest(*during_tasks, *after_tasks, fillvalue=inf)))
+    return fmean(lowest[: len(matrix[-2])])

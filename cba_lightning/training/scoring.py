@@ -57,6 +57,8 @@ class Publishing(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: StreamBatch, index: int
     ) -> None:
+        if not (trainer.loggers or self.listeners):
+            return
         values = self._new_scores(batch)
         scored = bool(values)
         for row in module.history.rows[self._rows :]:
