@@ -22,7 +22,7 @@ class TrainerFlags:
     min_steps: int | None = _shortens("updates before a callback may end the run", least=0)
     profiler: Any = _watches("simple, advanced, pytorch, or one by _target_")
     detect_anomaly: bool | None = _watches("find the operation that made a NaN")
-    enable_progress_bar: bool | None = _watches("false hides the bar")
+    enable_progress_bar: bool | None = _watches("false hides the bar and the line for each task")
     enable_model_summary: bool | None = _watches("true prints the modules' sizes")
     deterministic: Any = _watches("on a GPU, allow only deterministic operations")
     benchmark: bool | None = _watches("on a GPU, let cuDNN search for the fastest kernels")

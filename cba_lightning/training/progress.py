@@ -18,7 +18,10 @@ _SECONDS_BETWEEN_NOTES = 10
 
 
 class Progress(Callback):
-    """Shows one bar over the whole stream, and prints a line for each finished task."""
+    """Shows one bar over the whole stream, and prints a line for each finished task.
+
+    Without `bar` it shows no bar, and prints the lines only if the user has brought another one.
+    """
 
     def __init__(self, objects: RunObjects, bar: bool) -> None:
         self.stream, self.evaluator, self.bar = objects.stream, objects.evaluator, bar
@@ -45,7 +48,7 @@ class Progress(Callback):
         if (rows := module.history.rows) and "loss/total" in rows[-1]:
             self._bar.set_postfix_str(f"loss {rows[-1]['loss/total']:.3f}", refresh=False)
         self._bar.update()
-        if self.evaluator.adds_row_after(batch):
+        if (self.bar or trainer.progress_bar_callback) and self.evaluator.adds_row_after(batch):
             matrices = self.evaluator.matrices
             matrix = matrices.get(self.evaluator.predict)
             accuracy = fmean((matrix or matrices[OWN_PREDICTION])[-1])
