@@ -74,7 +74,8 @@ def spell_out(overrides: Sequence[str], compose: Compose, config_dir: Path | Non
         if trusted:
             raise UserError("trust names the classes that like=RUN may build, so it needs like.")
         return without_like(overrides)
-    run = _read_run(folder, compose, config_dir)
+    stored = by_dotted_name(settings_of_run(folder))
+    run = _read_run(folder, stored, compose, config_dir)
     typed = [word for word in without_like(overrides) if word not in as_words(run.choices)]
 
     # What the options alone give: first the run's, and then with the typed ones in their place.
@@ -88,7 +89,7 @@ def spell_out(overrides: Sequence[str], compose: Compose, config_dir: Path | Non
         for key, value in run.changes.items()
         if _still_holds(key_of(key), run, typed, replaced)
     }
-    taken, typed = _giving_way(run.choices | holding | _own_defaults(folder), typed)
+    taken, typed = _giving_way(run.choices | holding | _own_defaults(folder, stored), typed)
     _check_trust(run, taken, [*typed, *trusted], after)
     return [*as_words(taken), *typed, f"like={as_string(str(folder))}"]
 
@@ -106,10 +107,9 @@ def _folder_named_in(overrides: Sequence[str]) -> Path | None:
     return path.parent if path.name == "result.json" else path
 
 
-def _read_run(folder: Path, compose: Compose, config_dir: Path | None) -> _Run:
-    stored = added_settings(SETTINGS) | by_dotted_name(settings_of_run(folder))
+def _read_run(folder: Path, stored: Values, compose: Compose, config_dir: Path | None) -> _Run:
     given = RunCommand.read(result_file(folder))
-    values = _values_to_take(folder, given.unplanned(stored))
+    values = _values_to_take(folder, given.unplanned(added_settings(SETTINGS) | stored))
     choices = choices_for(values, compose, config_dir, given.choices)
     # The data's file may read its root from a variable, which another machine need not have.
     spelled_out = [*given.typed, *(["data.root"] if values.get("data.root") else [])]
@@ -138,11 +138,11 @@ def _values_to_take(folder: Path, stored: Values) -> Values:
     return run
 
 
-def _own_defaults(folder: Path) -> Changes:
+def _own_defaults(folder: Path, stored: Values) -> Changes:
     """New runs go beside the earlier one. It may keep them offline, and never sends them online."""
     parent = folder.parent if folder.name not in ("", "..") else os.path.relpath(folder / "..")
     defaults = {"out": str(parent)}
-    mode = by_dotted_name(settings_of_run(folder)).get("wandb.mode")
+    mode = stored.get("wandb.mode")
     if mode in ("disabled", "offline"):
         defaults["wandb.mode"] = mode
     return defaults

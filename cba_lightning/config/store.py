@@ -1,8 +1,9 @@
 """Where Hydra finds the built-in config files, and the schemas that they extend."""
 
+from functools import cache
 from pathlib import Path
 
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from omegaconf import OmegaConf
 
 from cba_lightning.common.settings import declared_settings
@@ -26,14 +27,22 @@ OmegaConf.register_new_resolver("cba.side_of_weights", side_of_weights, replace=
 
 def register_schemas() -> None:
     """Give Hydra the defaults, in a group of their own so that they are not offered as choices."""
-    store = ConfigStore.instance().store
+    ConfigStore.instance().repo.setdefault("schema", {}).update(_schemas())
+
+
+@cache  # `ConfigStore.store` would build them anew for each job of a sweep.
+def _schemas() -> dict[str, ConfigNode]:
     # A method's settings are its constructor's arguments, which its file need not repeat.
     defaults = OmegaConf.create(Settings().stored() | {"method": {}, "grids": []})
     OmegaConf.set_struct(defaults.method, False)
     defaults.backbone, defaults.optimizer = {}, {}  # Each option's file brings all of its keys.
-    store(group="schema", name="Settings", node=defaults)
-    for declared in Part.built_ins():
-        store(group="schema", name=declared.__name__, node=declared().stored())
+    nodes = {
+        f"{part.__name__}.yaml": OmegaConf.create(part().stored()) for part in Part.built_ins()
+    }
+    return {
+        name: ConfigNode(name, node, group="schema", package=None, provider=None)
+        for name, node in (nodes | {"Settings.yaml": defaults}).items()
+    }
 
 
 def options(group: str) -> list[str]:

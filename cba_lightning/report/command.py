@@ -32,7 +32,7 @@ from cba_lightning.report.papers.published import published
 from cba_lightning.report.renaming import check_distinct, give_names
 from cba_lightning.report.tables import formats
 from cba_lightning.report.tables.ablation import rank_ablation
-from cba_lightning.report.tables.tables import Comparison, build_tables, key_under
+from cba_lightning.report.tables.tables import Comparison, key_under
 from cba_lightning.report.versions import NEWEST, treat_as_same
 
 
@@ -71,12 +71,16 @@ def make_report(arguments: Namespace) -> None:
     comparison = Comparison(
         groups, baselines, papers, measures, readout, arguments.p_values, ablation
     )
-    _check_gains_to_test(comparison, names)
     report = Report(comparison, names, problems, _note_on_hidden(hidden), printing)
 
     grids = report.grids(Names(names.own))
-    shown = takewhile(lambda named: named[0] in ("summary", "reference"), grids)
-    print("\n\n".join(formats.to_text(grid) for _, grid in shown), flush=True)
+    shown = dict(takewhile(lambda named: named[0] in ("summary", "reference"), grids))
+    if comparison.p_values and not any(shown["summary"].is_gain):
+        raise UserError(
+            "--p-values tests the gains, and this table has none. Leave out --no-gains, or give "
+            "--baseline a row that shares its seeds and its metrics with others."
+        )
+    print("\n\n".join(map(formats.to_text, shown.values())), flush=True)
     write_report(arguments.out, report)
     print(f"\nTables, figures and all of it on one page: {arguments.out / 'index.html'}")
 
@@ -152,14 +156,6 @@ def _measures(
             "other metrics need."
         )
     return [*dict.fromkeys(asked)]
-
-
-def _check_gains_to_test(comparison: Comparison, names: Names) -> None:
-    if comparison.p_values and "p_value" not in next(build_tables(comparison, names)).cells:
-        raise UserError(
-            "--p-values tests the gains, and this table has none. Leave out --no-gains, or give "
-            "--baseline a row that shares its seeds and its metrics with others."
-        )
 
 
 def _note_on_hidden(hidden: pd.DataFrame) -> list[str]:

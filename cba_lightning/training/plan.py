@@ -85,10 +85,11 @@ def plan_run(asked: Settings, dataset: Dataset, callbacks: Sequence[object] = ()
         )
         for one in with_former_labels(config)
     )
-    folder = next(filter(_is_begun, [first_choice, *former]), first_choice)
-    if _is_begun(folder) and not parent:
+    begun = next(filter(_is_begun, [first_choice, *former]), None)
+    folder = begun or first_choice
+    if begun and not parent:
         check_local_weights(settings, dataset)
-    if not (_is_begun(folder) or code or callbacks or rare_facts or parent):
+    if not (begun or code or callbacks or rare_facts or parent):
         folder = folder_of_first_release(with_defaults, dataset) or folder
     group = group_name(config, dataset.fingerprint, of_group, files)
     return Plan(
