@@ -18,7 +18,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
-	touch $@ .venv/installed .venv/installed-docs
+	touch $@ .venv/installed
 
 .venv/installed-docs: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[docs]'
@@ -51,10 +51,9 @@ test-slurm: .venv/installed-dev ## Run a sweep on a one-node Slurm (needs root, 
 	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
 		&& hostname localhost && $(BIN)/python -m pytest -m slurm tests/cli/test_slurm.py'
 
-bench: .venv/installed ## Time steps, evaluation and whole runs beside plain PyTorch loops
-	$(BIN)/python -m experiments.benchmarks.step
-	$(BIN)/python -m experiments.benchmarks.evaluation
-	$(BIN)/python -m experiments.benchmarks.whole_run
+bench: .venv/installed ## Time each feature beside plain PyTorch, and renew the docs; ONLY=steps for one group
+	$(BIN)/python -m experiments.benchmarks $(ONLY)
+	$(BIN)/python -m experiments.publish
 
 gpu: .venv/installed-dev ## Run the CUDA tests and the GPU benchmark, and renew the docs' table
 	$(BIN)/python -m experiments.gpu

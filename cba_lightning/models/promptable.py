@@ -62,7 +62,7 @@ class PromptableViT(nn.Module):
         return vit.pos_embed[0, 0]
 
     def new_tokens(self, *shape: int) -> nn.Parameter:
-        """A new parameter (*shape, D), uniform in [-1, 1]."""
+        """A new parameter `(*shape, D)`, uniform in [-1, 1]."""
         return nn.Parameter(self._vit.cls_token.new_empty(*shape, self.width).uniform_(-1, 1))
 
     def forward(

@@ -22,13 +22,15 @@ exclude_patterns = [".*", "build", "runs"]  # These folders are large, and need 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
 nb_execution_mode = "off"  # The notebook holds its outputs, and a test executes it.
+nb_merge_streams = True
 highlight_language = "text"
+smartquotes = False  # Readers copy quoted values into commands.
 
 default_role = "code"  # Docstrings put code in single backticks.
-add_module_names = False
+napoleon_use_ivar = True
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-maximum_signature_line_length = 88
+maximum_signature_line_length = 130
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 
@@ -41,6 +43,7 @@ templates_path = ["templates"]
 html_additional_pages = {"index": "home.html"}
 html_copy_source = False
 html_show_copyright = False
+html_show_search_summary = False  # A page that is opened from disk may not fetch the excerpts.
 
 NAVIGATION = {
     "Tutorial": "tutorial notebook cba",
