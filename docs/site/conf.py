@@ -23,6 +23,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
 nb_execution_mode = "off"  # The notebook holds its outputs, and a test executes it.
 nb_merge_streams = True
+nb_output_stderr = "remove"  # These are the lines that tell of each run's progress.
 highlight_language = "text"
 smartquotes = False  # Readers copy quoted values into commands.
 
