@@ -1,10 +1,10 @@
-"""The bare loop: only the passes and the update, in fp32 on ready tensors, without CBA."""
+"""The bare loop: only the passes and the update, on ready, channels-last tensors."""
 
 from collections import OrderedDict
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.resnet import BasicBlock
 
@@ -23,16 +23,23 @@ def resnet18(device: torch.device, width: int = WIDTH) -> nn.Module:
 
 
 class BareLoop:
-    def __init__(
-        self, der: bool, device: torch.device, width: int = WIDTH, batch: int = BATCH
-    ) -> None:
-        self.network = resnet18(device, width)
-        self.optimizer = torch.optim.SGD(self.network.parameters(), RATE)
-        self.batches = torch.randn(3 if der else 2, batch, 3, 32, 32, device=device)
-        self.labels = torch.randint(CLASSES, (batch,), device=device)
+    def __init__(self, network: nn.Module, side: int, bf16: bool = False) -> None:
+        self.network = network
+        self.optimizer = torch.optim.SGD(network.parameters(), RATE)
+        self.side, self.bf16 = side, bf16
 
-    def step(self) -> None:
-        losses = [F.cross_entropy(self.network(images), self.labels) for images in self.batches]
+    def batch(self, count: int) -> Tensor:
+        """Random images. They are drawn before the clock starts."""
+        return torch.randn(count, self.side, self.side, 3).permute(0, 3, 1, 2)
+
+    def step(self, trained: Tensor, only_forward: Tensor) -> None:
+        with torch.autocast("cpu", torch.bfloat16, self.bf16):
+            if len(only_forward):
+                with torch.no_grad():
+                    self.network.eval()(only_forward)
+            if not len(trained):
+                return
+            loss = F.cross_entropy(self.network.train()(trained), torch.arange(len(trained)) % 2)
         self.optimizer.zero_grad()
-        torch.stack(losses).sum().backward()
+        loss.backward()
         self.optimizer.step()

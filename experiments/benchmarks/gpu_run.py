@@ -15,7 +15,7 @@ from PIL import Image
 
 from cba_lightning.device import hardware
 from experiments.benchmarks.bare_loop import BATCH, CLASSES, WIDTH
-from experiments.benchmarks.noise import hundred_classes, run_on
+from experiments.benchmarks.inputs import batch_sizes, noise, run_on
 from experiments.benchmarks.plain_loop import PERIOD, PlainLoop
 
 # The plain loop stops then, and is compared by its time for a step.
@@ -56,14 +56,13 @@ class Replays(Callback):
 
 
 def ours(size: Size, *settings: str) -> dict[str, Any]:
-    batches = (f"{part}.batch_size={size.batch}" for part in ("stream", "replay", "cba"))
     sizes = (f"buffer={size.slots}", f"stream.tasks={size.tasks}", f"backbone.width={size.width}")
     replays = Replays()
     result = run_on(
-        hundred_classes(size.per_class),
+        noise(size.per_class * CLASSES, max(size.per_class // 5, 1) * CLASSES),
         "method=der_cba",
         *sizes,
-        *batches,
+        *batch_sizes(size.batch),
         *settings,
         callbacks=[replays],
     )

@@ -1,54 +1,58 @@
-"""OnlineClassifier's calls, and its memory: python -m experiments.benchmarks.online [OVERRIDES]
+"""The calls of `OnlineClassifier` with its default backbone, beside streaming LDA on timm."""
 
-The images are random, and each call of the long loop brings one, of ten classes in turn.
-"""
-
-import argparse
-import os
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
+import timm
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
 
 from cba_lightning import OnlineClassifier
+from experiments.benchmarks.inputs import ON_THE_CPU
+from experiments.benchmarks.record import Row
+from experiments.benchmarks.timing import in_turns
 
 
-def resident_mb() -> float:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+class PlainClassifier:
+    """It predicts with the head that it last solved for. Random weights are as fast as any."""
+
+    def __init__(self, side: int, depth: int) -> None:
+        network = timm.create_model("vit_small_patch14_dinov2", img_size=side, depth=depth)
+        self.network, self.side = network.eval().requires_grad_(False), side
+        self.products = torch.eye(network.num_features, dtype=torch.float64)
+        self.sums = torch.zeros(10, network.num_features, dtype=torch.float64)
+        self.head: Tensor | None = None
+
+    def features(self, images: np.ndarray) -> Tensor:
+        squares = [ImageOps.fit(Image.fromarray(one), (self.side, self.side)) for one in images]
+        return self.network(torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2) / 255).double()
+
+    def partial_fit(self, images: np.ndarray, labels: np.ndarray) -> None:
+        features, self.head = self.features(images), None
+        self.products.addmm_(features.T, features)
+        self.sums.index_add_(0, torch.from_numpy(labels), features)
+
+    def predict(self, images: np.ndarray) -> Tensor:
+        if self.head is None:
+            self.head = torch.linalg.solve(self.products, self.sums.T)
+        return (self.features(images) @ self.head).argmax(dim=1)
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return 1000 * (time.perf_counter() - start)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--calls", type=int, default=0, help="of the long loop")
-    arguments, rng = parser.parse_args(), np.random.default_rng(0)
-    classifier = OnlineClassifier(*arguments.overrides)
-    images = rng.integers(256, size=(40, 240, 320, 3), dtype=np.uint8)
-    classifier.partial_fit(images, np.arange(40) % 10)
-    calls = {
-        "partial_fit": lambda: classifier.partial_fit(images[0], 0),
-        "predict after it": lambda: classifier.predict(images[1]),
-        "predict again": lambda: classifier.predict(images[1]),
-    }
-    turns = [{name: milliseconds(call) for name, call in calls.items()} for _ in range(9)]
-    for name in calls:
-        print(f"{name}: {median(turn[name] for turn in turns):.0f} ms")
-    for index in range(1, arguments.calls + 1):
-        classifier.partial_fit(rng.integers(256, size=(32, 32, 3), dtype=np.uint8), index % 10)
-        if index % 100 == 0:
-            classifier.predict(images[1])
-        if index % (arguments.calls // 5) == 0:
-            print(f"after {index:,} calls: {resident_mb():.1f} MB")
-
-
-if __name__ == "__main__":
-    main()
+def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
+    small = ("backbone.pretrained=false", "+backbone.depth=1", "data.size=28")
+    ours = OnlineClassifier(*ON_THE_CPU, *(small if tiny else ()))
+    floor = PlainClassifier(*((28, 1) if tiny else (224, 12)))
+    images = np.random.default_rng(0).integers(256, size=(32, 240, 320, 3), dtype=np.uint8)
+    labels = np.arange(len(images)) % 10
+    ours.partial_fit(images[:20], labels[:20])
+    for count, turns in [(1, 1)] if tiny else [(1, 15), (32, 2)]:
+        fits = [partial(one.partial_fit, images[:count], labels[:count]) for one in (ours, floor)]
+        predictions = [partial(one.predict, images[:count]) for one in (ours, floor)]
+        # Only the first prediction after learning solves for the head, which one image shows.
+        names = ["`partial_fit`", "`predict` after it", "`predict` again"][: 3 if count == 1 else 2]
+        times = in_turns(turns, *fits, *predictions * (len(names) - 1))
+        for name, *pair in zip(names, times[::2], times[1::2], strict=True):
+            yield Row(name, "1 image" if count == 1 else f"{count} images", *pair)

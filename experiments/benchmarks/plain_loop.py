@@ -1,15 +1,12 @@
 """The plain loop: the paper's procedure as one would first write it, in fp32.
 
 It transforms each image on its own, and its outer step repeats the passes on a copy of the network.
-As a program it makes a whole run on an image folder, and prints what that cost as JSON.
+As a program it makes a whole run on an image folder, and takes the arguments of `whole_run`.
 """
 
-import argparse
 import copy
-import json
 import random
-import resource
-import time
+import sys
 
 import torch
 from PIL import Image
@@ -108,28 +105,20 @@ class PlainLoop:
         return right / len(items)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in {"folder": str, "method": str, "tasks": int, "slots": int}.items():
-        parser.add_argument(name, type=kind)
-    folder, method, tasks, slots = vars(parser.parse_args()).values()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    loop, seconds = PlainLoop(method, slots, device), {"train": 0.0, "eval": 0.0}
+def whole_run(folder: str, method: str, tasks: int, slots: int, width: int = WIDTH) -> None:
+    loop = PlainLoop(method, slots, torch.device("cpu"), width)
     train, test = (list(ImageFolder(f"{folder}/{split}")) for split in ("train", "test"))
     for task in range(tasks):
-        start = time.perf_counter()
         stream = [item for item in train if item[1] * tasks // CLASSES == task]
         random.shuffle(stream)
         for step in range(len(stream) // BATCH):
             loop.step(stream[step * BATCH :][:BATCH], adapt=task > 0 and step % PERIOD == 0)
-        trained = time.perf_counter()
         loop.accuracy([item for item in test if item[1] * tasks // CLASSES <= task])
-        seconds["train"] += trained - start
-        seconds["eval"] += time.perf_counter() - trained
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated() / 2**20
-    print(json.dumps({"seconds": seconds, "cost": {"peak_memory_mb": peak}}))
+
+
+def main() -> None:
+    folder, method, *numbers = sys.argv[1:]
+    whole_run(folder, method, *map(int, numbers))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,79 @@
+"""Two long streams: `cosine_slda` on wide cached features, and a thousand tasks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from experiments.benchmarks.bare_loop import BATCH, CLASSES, RATE
+from experiments.benchmarks.inputs import ON_THE_CPU, noise, run_on
+from experiments.benchmarks.record import Row
+from experiments.benchmarks.timing import command, python, seconds
+
+# It runs in a process of its own, so that its memory can be measured.
+_PLAIN_SLDA = """import torch
+stream, test = torch.randn({train}, {size}), torch.randn({test}, {size})
+products, sums = torch.eye({size}).double(), torch.zeros({classes}, {size}).double()
+for part in stream.chunk({evaluations}):
+    products.addmm_(part.double().T, part.double())
+    sums.index_add_(0, torch.arange(len(part)) % {classes}, part.double())
+    head = torch.cholesky_solve(sums.T, torch.linalg.cholesky(products))
+    (test @ head.float()).argmax(dim=1)"""
+
+
+def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
+    yield from _cosine_slda(scratch, *((12, 200, 100, 2) if tiny else (192, 5000, 1000, 50)))
+    for tasks in (5,) if tiny else (100, 1000):
+        settings = ("method=sgd", "backbone=convnet", "backbone.width=2", "augment=none")
+        sizes = (f"stream.tasks={tasks}", "stream.batch_size=10", "wandb.mode=disabled")
+        dataset = noise(10 * tasks, 2 * tasks, classes=2 * tasks, side=4)
+        ours = seconds(run_on, dataset, *settings, *sizes, *ON_THE_CPU)
+        size = f"{tasks:,} tasks, {2 * tasks:,} classes"
+        yield Row("`sgd` by `run`", size, ours, seconds(_many_tasks, tasks))
+
+
+def _cosine_slda(
+    scratch: Path, width: int, train: int, test: int, evaluations: int
+) -> Iterator[Row]:
+    """A ViT of 12 blocks sees each image as one patch, so that filling the cache is quick."""
+    pixels = np.random.default_rng(0).integers(256, size=(train + test, 8, 8, 3), dtype=np.uint8)
+    labels = np.arange(len(pixels)) % CLASSES
+    splits = {"x_train": pixels[:train], "y_train": labels[:train]}
+    np.savez(scratch / "data.npz", **splits, x_test=pixels[train:], y_test=labels[train:])
+    settings = (
+        *("data=arrays", f"data.root='{scratch}/data.npz'", f"data.cache='{scratch}/cache'"),
+        *("backbone=timm", "backbone.name=vit_tiny_patch16_224", "+backbone.patch_size=8"),
+        *(f"+backbone.embed_dim={width}", "+backbone.last_blocks=12", "method=cosine_slda"),
+        *("stream.tasks=5", f"stream.batch_size={BATCH}", "eval.every=0", "wandb.mode=disabled"),
+        *(f"out='{scratch}/runs'", *ON_THE_CPU),
+    )
+    command(*settings)  # This fills the cache. Another seed would have other random weights.
+    ours = command(*settings, f"eval.every_images={train // evaluations}")
+    size = 13 * width
+    sizes = {"train": train, "test": test, "size": size, "evaluations": evaluations}
+    floor = python("-c", _PLAIN_SLDA.format(**sizes, classes=CLASSES))
+    described = f"{size:,} cached features, {evaluations} evaluations"
+    yield Row("`cosine_slda` by the command", described, ours.seconds, floor.seconds)
+    yield Row("its peak memory", "", ours.megabytes, floor.megabytes, "MB")
+
+
+def _many_tasks(tasks: int) -> None:
+    """After each task's one step, score a test image of each class so far, 100 at a time."""
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2), nn.ReLU()),
+        *(nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(64, 2 * tasks)),
+    )
+    optimizer, test = torch.optim.SGD(network.parameters(), RATE), torch.randn(2 * tasks, 3, 4, 4)
+    matrix = []
+    for seen in range(2, 2 * tasks + 1, 2):
+        optimizer.zero_grad()
+        F.cross_entropy(network.train()(test[:10]), seen - 1 - torch.arange(10) % 2).backward()
+        optimizer.step()
+        network.eval()
+        with torch.no_grad():
+            predicted = torch.cat([network(one).argmax(dim=1) for one in test[:seen].split(100)])
+        matrix.append((predicted == torch.arange(seen)).view(-1, 2).float().mean(dim=1).tolist())
