@@ -1,4 +1,7 @@
-"""Averaged GEM (Chaudhry et al., 2019), in the form of Mai et al.'s survey."""
+"""Averaged GEM (Chaudhry et al., 2019), in the form of Mai et al.'s survey.
+
+The paper draws only from earlier tasks, and knows the task at test time. The survey does neither.
+"""
 
 import torch
 from torch import Tensor

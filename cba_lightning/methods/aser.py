@@ -1,5 +1,8 @@
 """ASER (Shim et al., 2021), in its mean variant and in the form of Mai et al.'s survey.
 
+We follow the survey's code, with its two extra passes that only move BatchNorm's running
+statistics. Each step passes up to four times `per_class` images of each class, without gradients.
+
 An image's Shapley value is what it adds to a nearest-neighbour vote on a judge's label. An *item*
 is a buffer slot, or the number of slots plus a row of the stream batch.
 

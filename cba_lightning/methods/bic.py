@@ -1,4 +1,14 @@
-"""BiC (Wu et al., 2019): distillation, then a scale and a shift fitted to the newest logits."""
+"""BiC (Wu et al., 2019): distillation, then a scale and a shift fitted to the newest logits.
+
+The fit uses some held-out old images and as many new ones. A task that can spare no image gets no
+correction. Only the latest correction is used, and none during a task.
+
+We depart from the CBA authors' code in three ways:
+
+- Each class weighs the same in the fit. Their fit leaves much of the bias after many tasks.
+- The held-out logits are computed once, without augmentation.
+- A task's quota is filled from its own images, and not from its stream with the buffer mixed in.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,6 +1,11 @@
 """ER with collaborative learning and a distillation chain (Wang et al., 2024).
 
 Two peers learn from the same images. Each is taught by what the other makes of a harder view.
+
+The paper gives ER's own loss twice the weight that its code and ours do.
+
+The run's `augment` makes the view `strong`, and does not change the chain. CBA adapts both peers'
+cross-entropies, and takes its virtual step on the first one's head.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 The authors' code also redraws the head's biases and resets its rate at each new class. We do
 neither. Their growing head is otherwise our fixed one under `mask=seen`.
+
+They add the mean importance where a running average would subtract it, so importances keep growing.
+We follow them. The curve `method/rate_factor` shows how the learning rate alternates.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""CLS-ER (Arani et al., 2022): replay, guided by a fast and a slow average of the network."""
+"""CLS-ER (Arani et al., 2022): replay, guided by a fast and a slow average of the network.
+
+We depart from the CBA authors' code in two ways:
+
+- They pass the draw twice. One pass with a BatchNorm momentum of 0.19 has the same outcome.
+- CBA's virtual step shares the training draw, where theirs has its own.
+"""
 
 from dataclasses import dataclass
 

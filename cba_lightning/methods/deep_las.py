@@ -1,4 +1,9 @@
-"""Our own method: ER-LAS with smoothed labels, and with a further head on each later stage."""
+"""Our own method: ER-LAS with smoothed labels, and with a further head on each later stage.
+
+The smoothing covers the classes in the pass. A further head reads the mean and the maximum of each
+channel. A backbone without convolutional stages gets one, on its final features. The main head
+predicts, and CBA adapts it.
+"""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Dark Experience Replay++ (Buzzega et al., 2020): replay past logits as well as labels."""
+"""Dark Experience Replay++ (Buzzega et al., 2020): replay past logits as well as labels.
+
+The logits are stored as they were before the update. With CBA, the MSE compares adapted logits. The
+outer loss is the unweighted sum of an MSE on raw logits and a cross-entropy, on two draws.
+"""
 
 from dataclasses import dataclass
 

@@ -1,5 +1,8 @@
 """Dual View Consistency (Gu et al., 2022), with its choice of the draw by gradient size.
 
+As in the authors' code, the views' jitter always applies, and a whole batch shares one set of
+random choices. With CBA, only the cross-entropy has the adaptor's offset.
+
 A *pair* is one batch of B plain images followed by their B views. C: classes.
 """
 

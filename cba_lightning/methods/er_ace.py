@@ -1,4 +1,8 @@
-"""ER-ACE (Caccia et al., 2022): new images do not push down the classes absent from their batch."""
+"""ER-ACE (Caccia et al., 2022): new images do not push down the classes absent from their batch.
+
+The stream batch's softmax covers its own classes. Until the last class has come, it also covers the
+highest label seen and all labels above it, as in the CBA authors' code.
+"""
 
 import torch
 from torch import Tensor

@@ -3,6 +3,10 @@
 Without a buffer it follows Mai et al.'s survey, and with one it follows i-Blurry (Koh et al.,
 2022). Both square the gradient of a batch's whole loss, where a true Fisher would square each
 image's gradient without the penalty.
+
+The survey's form penalises all weights, and scales the Fisher to 0..1. It moves the Fisher after
+every `period` updates of a task, so a shorter task does not move it. i-Blurry's form penalises only
+the backbone, and moves the Fisher after each update.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,11 @@
 """FlyPrompt (ICLR 2026): experts take turns on the stream, and a ridge regression chooses one.
 
+As in the authors' code, each expert trains on an equal share of the stream. A continued run goes on
+with the last expert. The regression's matrix is in float64, and solving it briefly takes three
+times its memory. The saved predictor does not hold it, and returns log-probabilities.
+
+The run's FLOPs count each query as a pass with prompts, which overstates them a little.
+
 B: images in a batch; D: the ViT's width; E: experts; M: the projection's columns; C: classes.
 """
 

@@ -1,6 +1,9 @@
 """GDumb (Prabhu et al., 2020), in the form of Mai et al.'s survey.
 
 The stream only fills the buffer. At each task's end, a network learns from the buffer alone.
+
+The paper trains much longer than the survey, and uses CutMix. The survey's code draws new initial
+weights for each task, where we return to the same ones.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,11 @@
 
 Their code stops training the head after the first task, apparently by mistake. Here it goes on
 learning, as it does in the later papers that ran GSA again.
+
+Their class weights, which we follow, differ from the paper's Eq. 13.
+
+Their code also makes four unused passes, three of them on plain images, which move BatchNorm's
+running statistics. We leave those out.
 """
 
 from dataclasses import dataclass

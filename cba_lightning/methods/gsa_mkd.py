@@ -1,6 +1,9 @@
 """GSA with momentum knowledge distillation (Michel et al., 2024), as its authors' code has it.
 
 They run GSA in a form of their own, and add the whole loss of their ER+MKD on a further draw.
+
+That form draws with replacement. It makes one view of each image, with a flip of its own and a
+padded crop that the whole batch shares.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""iCaRL (Rebuffi et al., 2017): sigmoid distillation, herded exemplars, nearest-mean prediction."""
+"""iCaRL (Rebuffi et al., 2017): sigmoid distillation, herded exemplars, nearest-mean prediction.
+
+We depart from the CBA authors' code in three ways:
+
+- We sum the loss over the classes, because their mean hardly learns at the paper's rate.
+- We take the true class mean, where they repeatedly halve the means of batches.
+- Herding and class means use the eval-mode features of unaugmented images, and only filled slots.
+  They count an empty slot as a black image of class 0.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,5 +1,8 @@
 """Learning to Prompt (Wang et al., CVPR 2022), in the form of Si-Blurry's code.
 
+That code omits the loss term that trains the keys. The paper also penalises prompts that are chosen
+often, which neither Si-Blurry's code, FlyGCL's nor ours does.
+
 B: images in a batch; D: the ViT's width.
 """
 

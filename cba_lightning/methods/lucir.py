@@ -1,4 +1,14 @@
-"""LUCIR (Hou et al., 2019): a cosine head, feature distillation, and a margin for old classes."""
+"""LUCIR (Hou et al., 2019): a cosine head, feature distillation, and a margin for old classes.
+
+We depart from the CBA authors' code in three ways:
+
+- The tuning's learning rate falls to a tenth after half of its epochs, and not after 10 steps.
+- We tune by cross-entropy alone, on features that are computed once. They augment and pass the
+  buffer in each epoch. They also keep the margin, which silences the new classes on a buffer of
+  mostly old images.
+- Herding and class means use the eval-mode features of unaugmented images, and only filled slots.
+  They count an empty slot as a black image of class 0.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Learning without Forgetting (Li and Hoiem, 2016), in the form of Mai et al.'s survey."""
+"""Learning without Forgetting (Li and Hoiem, 2016), in the form of Mai et al.'s survey.
+
+The paper distils only the old classes, and the survey's code all of them.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""Maximally Interfered Retrieval (Aljundi et al., 2019), in the form of Mai et al.'s survey."""
+"""Maximally Interfered Retrieval (Aljundi et al., 2019), in the form of Mai et al.'s survey.
+
+Unlike the survey's, our virtual step has a pass of its own. So the candidates move BatchNorm's
+running statistics before the stream batch does.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""ER with momentum knowledge distillation (Michel et al., 2024), as its authors' code has it."""
+"""ER with momentum knowledge distillation (Michel et al., 2024), as its authors' code has it.
+
+The teacher sees a view, and the network matches its logits on both the view and the plain images.
+The paper's Eq. 3 swaps the roles of the two.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""MOSE (Yan et al., 2024): every stage is an expert, and the last is distilled from the others."""
+"""MOSE (Yan et al., 2024): every stage is an expert, and the last is distilled from the others.
+
+A built-in ResNet gets Kaiming's initialisation. CBA adapts the last stage's head.
+"""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,5 +1,9 @@
 """Mask and Visual Prompt tuning (Moon et al., ICCV 2023), as the authors' code computes it.
 
+In that code, the query is taken before the last block, and the focal weight scales the whole batch
+and not each image. Unlike the other prompt methods, MVP does not add the class token's position
+embedding to its prompts.
+
 B: images in a batch; D: the ViT's width; E: experts; C: classes.
 """
 

@@ -1,6 +1,15 @@
 """Online Bias Correction (Chrysakis and Moens, 2023), from a second-hand description.
 
 The network trains as in ER. A second head learns from the buffer alone, and only it predicts.
+
+Four choices are ours:
+
+- The second head starts as a copy of the first.
+- ER's own loss is not smoothed.
+- The extra pass moves BatchNorm's running statistics.
+- The stream batch is offered to the buffer last.
+
+The second head ignores the run's optimiser and scheduler. CBA adapts the first head.
 """
 
 import copy

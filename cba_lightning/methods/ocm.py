@@ -1,4 +1,7 @@
-"""Online continual learning through mutual information maximisation (Guo et al., 2022)."""
+"""Online continual learning through mutual information maximisation (Guo et al., 2022).
+
+Like the authors' code, we add an MSE to the previous network's logits, which the paper lacks.
+"""
 
 import copy
 from dataclasses import dataclass

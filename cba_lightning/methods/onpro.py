@@ -1,4 +1,7 @@
-"""Online Prototype Learning (Wei et al., 2023): OCM's contrast, class prototypes, and blends."""
+"""Online Prototype Learning (Wei et al., 2023): OCM's contrast, class prototypes, and blends.
+
+Unlike the authors' code, we round blends and views to whole pixel values.
+"""
 
 import copy
 from dataclasses import dataclass

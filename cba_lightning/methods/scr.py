@@ -1,4 +1,8 @@
-"""Supervised Contrastive Replay (Mai et al., 2021)."""
+"""Supervised Contrastive Replay (Mai et al., 2021).
+
+In the review, the authors' code counts the plain images twice in BatchNorm's running statistics. We
+count them once.
+"""
 
 from dataclasses import dataclass
 
