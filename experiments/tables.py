@@ -69,23 +69,9 @@ def _reproduction(groups: Sequence[Group]) -> str:
         row = [_setting(group), _method(group), str(len(group.runs))]
         for figure in ("acc", "fm"):
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
-        rows.append([*row, list_devices([group])])
-    header = ["Setting", "Method", "Seeds", "ACC", "Paper", "FM", "Paper", "Run on"]
-    return markdown_table(header, rows, labels=2)
-
-
-def _readouts(groups: Sequence[Group]) -> str:
-    rows = [
-        [
-            _setting(group),
-            _method(group),
-            *(_mean(_readout(group, name)) for name in ("own", "average+discriminant")),
-        ]
-        for group in selections.reproduction(groups)
-    ]
-    return markdown_table(
-        ["Setting", "Method", "No readout", "`average+discriminant`"], rows, labels=2
-    )
+        rows.append([*row, _mean(_readout(group, "average+discriminant")), list_devices([group])])
+    figures = ["ACC", "Paper", "FM", "Paper", "With a readout"]
+    return markdown_table(["Setting", "Method", "Seeds", *figures, "Run on"], rows, labels=2)
 
 
 def _best(groups: Sequence[Group]) -> str:
@@ -326,7 +312,6 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "reproduction": _reproduction,
     "paper_tables": reproduction.sentences,
     "paper_status": reproduction.status,
-    "readouts": _readouts,
     "best": _best,
     "candidate": lambda groups: _with_own(selections.candidate(groups)),
     "untuned": lambda groups: _with_own(selections.untuned(groups)),

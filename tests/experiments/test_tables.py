@@ -88,8 +88,8 @@ def test_validation_runs_stay_out_of_the_headline(groups):
 
 def test_a_run_stands_beside_its_published_cell_and_apart_from_its_readout(groups):
     blurry = ["Blurry-30 CIFAR-10, 200 slots", "`er`"]
-    assert [*blurry, "1", "50.00", "52.99"] in [row[:5] for row in rows("reproduction", groups)]
-    assert [*blurry, "46.00", "48.00"] in rows("readouts", groups)
+    accuracies = [[*row[:5], row[7]] for row in rows("reproduction", groups)]
+    assert [*blurry, "1", "50.00", "52.99", "48.00"] in accuracies
 
 
 def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
