@@ -15,7 +15,8 @@ from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, arrange, list_devices, settings_of, varying
 from cba_lightning.report.names import DATASETS, Names
 from cba_lightning.report.papers.published import published
-from experiments import common, contract, gpu, gpu_table, reference, reproduction, selections
+from experiments import common, gpu, gpu_table, reference, reproduction, selections
+from experiments.benchmarks import record as benchmarks
 from experiments.markdown import markdown_table
 
 PAGES = [selections.ROOT / "README.md", *sorted(selections.ROOT.glob("docs/*.md"))]
@@ -301,10 +302,10 @@ def _number(value: float | None) -> str:
 
 
 _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
-    "settings": lambda _: markdown_table(reference.HEADER, reference.of_runs(), labels=4),
-    "part_settings": lambda _: markdown_table(reference.HEADER, reference.of_parts(), labels=4),
-    "method_settings": lambda _: markdown_table(reference.HEADER, reference.of_methods(), labels=4),
-    "contract": lambda _: contract.reference(),
+    "settings": lambda _: markdown_table(reference.HEADER, reference.of_runs(), labels=3),
+    "part_settings": lambda _: markdown_table(reference.HEADER, reference.of_parts(), labels=3),
+    "method_settings": lambda _: markdown_table(reference.HEADER, reference.of_methods(), labels=3),
+    **benchmarks.TABLES,
     "boundaries": _boundaries,
     "mai": _mai,
     "later_rivals": _later_rivals,
