@@ -1,4 +1,4 @@
-"""Two long streams: `cosine_slda` on wide cached features, and a thousand tasks."""
+"""Two long streams: `cosine_slda` on wide features, and a thousand tasks."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from experiments.benchmarks.bare_loop import BATCH, CLASSES, RATE
+from experiments.benchmarks.bare_loop import CLASSES, RATE
 from experiments.benchmarks.inputs import ON_THE_CPU, noise, run_on
 from experiments.benchmarks.record import Row
 from experiments.benchmarks.timing import command, python, seconds
@@ -25,37 +25,33 @@ for part in stream.chunk({evaluations}):
 
 
 def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
-    yield from _cosine_slda(scratch, *((12, 200, 100, 2) if tiny else (192, 5000, 1000, 50)))
+    # These are about as wide as ViT-B's last block, and as all its twelve.
+    for sizes in [(4, 200, 2)] if tiny else [(16, 10_000, 50), (58, 2000, 2)]:
+        yield from _cosine_slda(scratch, *sizes)
     for tasks in (5,) if tiny else (100, 1000):
         settings = ("method=sgd", "backbone=convnet", "backbone.width=2", "augment=none")
-        sizes = (f"stream.tasks={tasks}", "stream.batch_size=10", "wandb.mode=disabled")
+        stream = (f"stream.tasks={tasks}", "stream.batch_size=10", "wandb.mode=disabled")
         dataset = noise(10 * tasks, 2 * tasks, classes=2 * tasks, side=4)
-        ours = seconds(run_on, dataset, *settings, *sizes, *ON_THE_CPU)
+        ours = seconds(run_on, dataset, *settings, *stream, *ON_THE_CPU)
         size = f"{tasks:,} tasks, {2 * tasks:,} classes"
         yield Row("`sgd` by `run`", size, ours, seconds(_many_tasks, tasks))
 
 
-def _cosine_slda(
-    scratch: Path, width: int, train: int, test: int, evaluations: int
-) -> Iterator[Row]:
-    """A ViT of 12 blocks sees each image as one patch, so that filling the cache is quick."""
-    pixels = np.random.default_rng(0).integers(256, size=(train + test, 8, 8, 3), dtype=np.uint8)
-    labels = np.arange(len(pixels)) % CLASSES
-    splits = {"x_train": pixels[:train], "y_train": labels[:train]}
-    np.savez(scratch / "data.npz", **splits, x_test=pixels[train:], y_test=labels[train:])
-    settings = (
-        *("data=arrays", f"data.root='{scratch}/data.npz'", f"data.cache='{scratch}/cache'"),
-        *("backbone=timm", "backbone.name=vit_tiny_patch16_224", "+backbone.patch_size=8"),
-        *(f"+backbone.embed_dim={width}", "+backbone.last_blocks=12", "method=cosine_slda"),
-        *("stream.tasks=5", f"stream.batch_size={BATCH}", "eval.every=0", "wandb.mode=disabled"),
-        *(f"out='{scratch}/runs'", *ON_THE_CPU),
+def _cosine_slda(scratch: Path, side: int, train: int, evaluations: int) -> Iterator[Row]:
+    """The pixels serve as the features, so these cost as little as cached ones do."""
+    file, size, test = scratch / f"{side}.npz", 3 * side**2, min(train, 1000)
+    pixels = np.random.default_rng(0).integers(256, size=(train + test, side, side, 3), dtype="u1")
+    y_train, y_test = (np.arange(count) % CLASSES for count in (train, test))
+    np.savez(file, x_train=pixels[:train], y_train=y_train, x_test=pixels[train:], y_test=y_test)
+    ours = command(
+        *("data=arrays", f"data.root='{file}'", f"data.cache='{scratch}'", f"data.size={side}"),
+        *("method=cosine_slda", "backbone=custom", "backbone._target_=torch.nn.Flatten"),
+        *("stream.tasks=1", "eval.every=0", f"eval.every_images={train // evaluations}"),
+        *("wandb.mode=disabled", f"out='{scratch}/runs'", *ON_THE_CPU),
     )
-    command(*settings)  # This fills the cache. Another seed would have other random weights.
-    ours = command(*settings, f"eval.every_images={train // evaluations}")
-    size = 13 * width
     sizes = {"train": train, "test": test, "size": size, "evaluations": evaluations}
     floor = python("-c", _PLAIN_SLDA.format(**sizes, classes=CLASSES))
-    described = f"{size:,} cached features, {evaluations} evaluations"
+    described = f"{size:,} features, {evaluations} evaluations"
     yield Row("`cosine_slda` by the command", described, ours.seconds, floor.seconds)
     yield Row("its peak memory", "", ours.megabytes, floor.megabytes, "MB")
 
