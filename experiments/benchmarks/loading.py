@@ -22,7 +22,7 @@ from experiments.benchmarks.timing import in_turns, seconds
 def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
     for size, shape in {
         "50 JPEGs of 9 megapixels": (4, 1, 10, 64 if tiny else 3000, "jpg"),
-        "60,000 PNGs of 32 px": (2, 1, 10) if tiny else (500, 100),
+        "30,000 PNGs of 32 px": (2, 1, 10) if tiny else (250, 50),
     }.items():
         root, cached = scratch / size, scratch / "pixels.npy"
         write_images(root, *shape)

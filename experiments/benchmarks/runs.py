@@ -24,16 +24,21 @@ def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
     settings = (
         *write_images(folder, per_class, 1),
         *(f"stream.tasks={TASKS}", "stream.drop_last=true", f"buffer={SLOTS}", "eval.every=0"),
-        *("wandb.mode=offline", f"out='{scratch}/runs'", "rerun=true", *ON_THE_CPU),
+        *(
+            "method=er_cba",
+            "wandb.mode=offline",
+            f"out='{scratch}/runs'",
+            "rerun=true",
+            *ON_THE_CPU,
+        ),
     )
     ours = partial(run, compose(*settings, f"backbone.width={narrow}"))
     plain = partial(plain_loop.whole_run, str(folder), "er_cba", TASKS, SLOTS, narrow)
     yield Row("`er_cba` by `run`", f"{steps} steps, width {narrow}", *in_turns(turns, ours, plain))
 
-    large = [] if tiny else [("er_cba", WIDTH), ("der_cba", WIDTH)]
-    for method, width in [("er_cba", narrow), *large]:
-        cost = command(*settings, f"method={method}", f"backbone.width={width}")
-        floor = python("-m", plain_loop.__name__, folder, method, TASKS, SLOTS, width)
+    for width in (narrow,) if tiny else (narrow, WIDTH):
+        cost = command(*settings, f"backbone.width={width}")
+        floor = python("-m", plain_loop.__name__, folder, "er_cba", TASKS, SLOTS, width)
         size = f"{steps} steps, width {width}"
-        yield Row(f"`{method}` by the command", size, cost.seconds, floor.seconds)
+        yield Row("`er_cba` by the command", size, cost.seconds, floor.seconds)
         yield Row("its peak memory", "", cost.megabytes, floor.megabytes, "MB")

@@ -19,7 +19,7 @@ READOUTS = "discriminant,kernel"
 
 
 def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
-    for width, train, test in [(2, 2, 1)] if tiny else [(WIDTH, 2, 1), (20, 10, 30)]:
+    for width, train, test in [(2, 2, 1)] if tiny else [(WIDTH, 2, 1), (20, 10, 20)]:
         yield from _of_one_run(scratch / str(width), width, train, test)
 
 

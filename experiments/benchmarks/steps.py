@@ -78,7 +78,7 @@ def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
             turns = time_with("method=er_cba")
             yield (step := turns.row("a step of `er_cba`", size))
             without = fmean(ours for place, ours in turns.ours.items() if place % PERIOD)
-            yield Row("the same, over one with no outer step", "", step.ours, without)
+            yield Row("what CBA adds", "", step.ours, without)
         yield time_with("experiment=best").row("a step of `experiment=best`", size)
     for count in (10,) if tiny else (10, 110):
         yield _augmentation(count, turns=1 if tiny else 100)
