@@ -80,6 +80,8 @@ def has_groups(rows: list[Row]) -> bool:
 
 def _groups_of(rows: list[Row], original_of: Mapping[str, str]) -> np.ndarray | None:
     """One number for the rows that share a group or are copies, or None if no two rows are so."""
+    if not (original_of or has_groups(rows)):
+        return None
     groups = first_of_each([row.group or place for place, row in enumerate(rows)])
     if original_of:
         groups = merged(groups, first_of_each([original_of.get(r.file, r.file) for r in rows]))
