@@ -17,16 +17,13 @@ class ImageSet:
     """Some labelled images, such as a task's or the buffer's. No pixel is copied until `load`.
 
     Attributes:
-        pixels: The uint8 tensor (N, 3, H, W) that this set shares with others.
-        rows: The rows of `pixels` that belong to this set.
         labels: The label of each of its images, on the host.
-        device: Where `load` puts the images.
     """
 
-    pixels: Tensor
-    rows: np.ndarray
+    pixels: Tensor  # uint8 (N, 3, H, W), shared with other sets.
+    rows: np.ndarray  # The rows of `pixels` that belong to this set.
     labels: np.ndarray
-    device: torch.device
+    device: torch.device  # Where `load` puts the images.
 
     @classmethod
     def of(cls, pixels: Tensor, labels: np.ndarray) -> Self:
