@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 
 from cba_lightning.common.errors import suggest
 from cba_lightning.evaluation.evaluator import Evaluator
@@ -47,7 +48,9 @@ class Publishing(Callback):
     """
 
     def __init__(self, evaluator: Evaluator, listeners: Sequence[Callback]) -> None:
-        self.evaluator, self.listeners = evaluator, listeners
+        self.evaluator = evaluator
+        # In `on_validation_end`, a progress bar would close a validation bar that it never opened.
+        self.listeners = [one for one in listeners if not isinstance(one, ProgressBar)]
         self._rows = self._points = 0
         self._ours: set[str] = set()
 

@@ -203,3 +203,10 @@ def test_a_callbacks_function_or_tensor_is_part_of_the_runs_name(tiny):
     names = [run(compose(*tiny), callback).name for callback in callbacks]
     assert names[0] == names[1]
     assert len(set(names)) == 4
+
+
+def test_the_line_for_each_task_is_hidden_with_the_bar_unless_another_bar_is_given(tiny, capsys):
+    train(*tiny, "+trainer.enable_progress_bar=false")
+    assert "Task 1/" not in capsys.readouterr().err
+    train(*tiny, f"+callbacks.bar._target_={BUILT_IN}.TQDMProgressBar")
+    assert "Task 1/" in capsys.readouterr().err
