@@ -10,7 +10,7 @@ import lazy_loader
 
 from cba_lightning.loaded_code.loaded_text import ImportWatcher
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 sys.meta_path.insert(0, ImportWatcher)
 
