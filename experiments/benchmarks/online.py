@@ -15,11 +15,14 @@ from experiments.benchmarks.inputs import ON_THE_CPU
 from experiments.benchmarks.record import Row
 from experiments.benchmarks.timing import in_turns
 
+TINY_BACKBONE = ("backbone.pretrained=false", "+backbone.depth=1", "data.size=28")
+
 
 class PlainClassifier:
     """It predicts with the head that it last solved for. Random weights are as fast as any."""
 
-    def __init__(self, side: int, depth: int) -> None:
+    def __init__(self, tiny: bool) -> None:
+        side, depth = (28, 1) if tiny else (224, 12)
         network = timm.create_model("vit_small_patch14_dinov2", img_size=side, depth=depth)
         self.network, self.side = network.eval().requires_grad_(False), side
         self.products = torch.eye(network.num_features, dtype=torch.float64)
@@ -42,9 +45,7 @@ class PlainClassifier:
 
 
 def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
-    small = ("backbone.pretrained=false", "+backbone.depth=1", "data.size=28")
-    ours = OnlineClassifier(*ON_THE_CPU, *(small if tiny else ()))
-    floor = PlainClassifier(*((28, 1) if tiny else (224, 12)))
+    ours, floor = OnlineClassifier(*ON_THE_CPU, *TINY_BACKBONE * tiny), PlainClassifier(tiny)
     images = np.random.default_rng(0).integers(256, size=(32, 240, 320, 3), dtype=np.uint8)
     labels = np.arange(len(images)) % 10
     ours.partial_fit(images[:20], labels[:20])

@@ -1,4 +1,4 @@
-"""Two long streams: `cosine_slda` on wide features, and a thousand tasks."""
+"""Long streams: the feature cache, `cosine_slda` on wide features, and a thousand tasks."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from experiments.benchmarks.bare_loop import CLASSES, RATE
 from experiments.benchmarks.inputs import ON_THE_CPU, noise, run_on
+from experiments.benchmarks.online import TINY_BACKBONE, PlainClassifier
 from experiments.benchmarks.record import Row
-from experiments.benchmarks.timing import command, python, seconds
+from experiments.benchmarks.timing import command, python, seconds, start_up
 
 # It runs in a process of its own, so that its memory can be measured.
 _PLAIN_SLDA = """import torch
@@ -25,6 +26,7 @@ for part in stream.chunk({evaluations}):
 
 
 def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
+    yield from _feature_cache(scratch, tiny)
     # These are about as wide as ViT-B's last block, and as all its twelve.
     for sizes in [(4, 200, 2)] if tiny else [(16, 10_000, 50), (58, 2000, 2)]:
         yield from _cosine_slda(scratch, *sizes)
@@ -35,6 +37,21 @@ def rows(scratch: Path, tiny: bool) -> Iterator[Row]:
         ours = seconds(run_on, dataset, *settings, *stream, *ON_THE_CPU)
         size = f"{tasks:,} tasks, {2 * tasks:,} classes"
         yield Row("`sgd` by `run`", size, ours, seconds(_many_tasks, tasks))
+
+
+def _feature_cache(scratch: Path, tiny: bool) -> Iterator[Row]:
+    """The first seed passes the images through DINOv2, and the second finds their features."""
+    pixels = np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype=np.uint8)
+    np.savez(file := scratch / "cached.npz", x=pixels, y=np.arange(len(pixels)) % 10)
+    words = (
+        *("experiment=pretrained", "data=arrays", f"data.root='{file}'", f"data.cache='{scratch}'"),
+        *("wandb.mode=disabled", f"out='{scratch}/runs'", *ON_THE_CPU, *TINY_BACKBONE * tiny),
+    )
+    plain = PlainClassifier(tiny)
+    passes = sum(seconds(plain.features, batch) for batch in np.split(pixels, 10))
+    first, second = (command(*words, f"seed={seed}").seconds for seed in (0, 1))
+    yield Row("`slda` on DINOv2, at first", "300 images", first, start_up("timm") + passes)
+    yield Row("from the feature cache", "", second, start_up("torch"))
 
 
 def _cosine_slda(scratch: Path, side: int, train: int, evaluations: int) -> Iterator[Row]:
