@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cba_lightning.common.garbage import collector_paused
+
 
 @contextmanager
 def importing_much() -> Iterator[None]:
@@ -16,9 +18,8 @@ def importing_much() -> Iterator[None]:
     if "lightning" in sys.modules:  # Freezing now would keep an earlier job's garbage for good.
         yield
         return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()

@@ -1,13 +1,11 @@
 """A user's own image files, in class folders or with tables of their labels."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from cba_lightning.common.errors import UserError, first_few
+from cba_lightning.common.garbage import collector_paused
 from cba_lightning.datasets.folders.file_index import FileIndex
 from cba_lightning.datasets.folders.layout import classes_at_level, find_classes
 from cba_lightning.datasets.folders.scan import scan_root
@@ -28,19 +26,7 @@ _TABLES = (".csv", ".tsv", ".txt", ".lst")
 _WITHOUT = "data.test_labels=none goes on without it"
 
 
-@contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """Python's collector would walk a million rows again and again, and find nothing to free."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting_garbage()
+@collector_paused()  # It would walk a million rows again and again, and find nothing to free.
 def read(data: Data, may_download: bool) -> Manifest:
     assert data.root_path is not None
     assert data.size is not None
