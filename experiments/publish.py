@@ -32,8 +32,11 @@ def without_paths(result: Result) -> Result:
 def copy_results(runs: Path, results: Path) -> None:
     for file in runs.glob(f"*/{FILE_NAME}"):
         result = without_paths(load_result(file))
-        (results / result.name).mkdir(parents=True, exist_ok=True)
-        result.write(results / result.name)
+        folder = results / result.name
+        # Writing an earlier release's result again would add the newer fields, all empty.
+        if not (folder / FILE_NAME).exists() or load_result(folder) != result:
+            folder.mkdir(parents=True, exist_ok=True)
+            result.write(folder)
 
 
 def write_common(groups: Sequence[Group]) -> None:

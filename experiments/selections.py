@@ -67,6 +67,15 @@ def other_protocols(groups: Sequence[Group], validated: bool) -> list[Group]:
     ]
 
 
+def mai(groups: Sequence[Group], augmented_reruns: bool) -> list[Group]:
+    """Full-size runs of Mai et al.'s protocol. The reruns have ten tasks of shuffled classes."""
+    return [
+        group
+        for group in other_protocols(groups, validated=False)
+        if _is_rerun(group) == augmented_reruns
+    ]
+
+
 def prompts(groups: Sequence[Group], at_224: bool) -> list[Group]:
     return [
         group
@@ -89,7 +98,7 @@ def headline(groups: Sequence[Group]) -> dict[str, Group]:
     rows = {
         f"method={group.settings['method']}": group
         for group in reproduction(groups)
-        if group.settings["data"] == "cifar100"
+        if benchmark(group) == ("cifar100", "5000")
         and group.settings["method"] in ("er", "er_cba", "der", "der_cba")
     }
     if recipes := best(groups):
@@ -113,6 +122,10 @@ def _among(groups: Sequence[Group], validated: bool, readout: bool, width: int =
         and group.settings.get("backbone.width") == str(width)
         and (_is_validated(group), group.settings["eval.predict"] != "null") == (validated, readout)
     ]
+
+
+def _is_rerun(group: Group) -> bool:
+    return (group.settings["stream.class_order"], group.settings["stream.tasks"]) == ("seed", "10")
 
 
 def _is_vit(group: Group, size: str = "") -> bool:

@@ -22,6 +22,7 @@ from experiments.markdown import markdown_table
 PAGES = [selections.ROOT / "README.md", *sorted(selections.ROOT.glob("docs/*.md"))]
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _LINEAR_READOUT = "average+blocks+root+mirror+discriminant"
+_NEAREST_MEAN = "unit+nearest_mean"
 # The best published results that we know for the recipe's other sizes. All are second-hand.
 _BEST_PUBLISHED = {
     ("cifar100", "1000"): "39.87, PDFK",
@@ -182,13 +183,35 @@ def _boundaries(groups: Sequence[Group]) -> str:
 
 def _mai(groups: Sequence[Group]) -> str:
     rows = []
-    for group in selections.other_protocols(groups, validated=False):
+    for group in groups:
         row = [_method(group), group.settings["stream.tasks"], str(len(group.runs))]
-        for figure in ("acc", "readouts/unit+nearest_mean/acc"):
+        for figure in ("acc", f"readouts/{_NEAREST_MEAN}/acc"):
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, _precisions(group)])
     figures = ["ACC", "Published", "By nearest mean", "Published"]
     return markdown_table(["Method", "Tasks", "Seeds", *figures, "Precision"], rows)
+
+
+def _reruns(groups: Sequence[Group]) -> str:
+    """A row for each method, and one for OBC's lead over ER-CBA, paired by seed."""
+    readouts = ("own", _NEAREST_MEAN)
+    chosen = {group.settings["method"]: group for group in groups}
+    rows = [
+        [
+            _method(group),
+            len(group.runs),
+            *(_mean(_readout(group, name)) for name in readouts),
+            _figure(group, "fm"),
+            _number(published(group).figures.get("acc")),
+            _precisions(group),
+        ]
+        for group in groups
+    ]
+    if {"obc", "er_cba"} <= chosen.keys():
+        leads = (_gain(chosen["obc"], chosen["er_cba"], name) for name in readouts)
+        rows.append(["`obc` minus `er_cba`", "", *leads, "", "", ""])
+    header = ["Method", "Seeds", "ACC", "By nearest mean", "FM", "Published ACC", "Precision"]
+    return markdown_table(header, rows)
 
 
 def _later_rivals(groups: Sequence[Group]) -> str:
@@ -307,7 +330,8 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "method_settings": lambda _: markdown_table(reference.HEADER, reference.of_methods(), labels=3),
     **benchmarks.TABLES,
     "boundaries": _boundaries,
-    "mai": _mai,
+    "mai": lambda groups: _mai(selections.mai(groups, augmented_reruns=False)),
+    "reruns": lambda groups: _reruns(selections.mai(groups, augmented_reruns=True)),
     "later_rivals": _later_rivals,
     "headline": _headline,
     "reproduction": _reproduction,

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,15 @@ def test_a_published_result_has_no_path_and_still_counts_as_finished(tiny, tmp_p
     assert "our-lab" not in file.read_text()
     assert replace(load_result(file), config={}) == replace(load_result(result.folder), config={})
     assert train(*tiny, "out=results").seconds == result.seconds
+
+
+def test_publishing_leaves_a_stored_result_as_its_release_wrote_it(tmp_path):
+    stored = selections.RESULTS / "er-cifar10-m500-s0-13d1440bc4"
+    for folder in ("runs", "results"):
+        shutil.copytree(stored, tmp_path / folder / stored.name)
+    copy_results(tmp_path / "runs", tmp_path / "results")
+    (file,) = tmp_path.glob("results/*/*")
+    assert file.read_bytes() == (stored / file.name).read_bytes()
 
 
 @pytest.mark.slow

@@ -11,7 +11,13 @@ from tests.support import train
 VALIDATED = "experiment=best method=er_las data.validation=0.1 backbone.width=16"
 VIT = "data=cifar100 protocol=mkd stream=si_blurry backbone=timm backbone.name=vit"
 TINY, BASE = f"{VIT}_tiny_patch16_224 backbone.frozen=true", f"{VIT}_base_patch16_224 method=slda"
+MAI = "protocol=mai data=cifar100 buffer=1000"
+RERUN = f"{MAI} augment=crop_flip stream.class_order=seed"
 ACCURACIES = {
+    f"{MAI} method=er": [11.0],
+    f"{RERUN} method=er_cba": [18.0, 19.0, 20.0],
+    f"{RERUN} method=obc": [19.0, 21.0, 23.0],
+    "data=cifar100 buffer=200 method=er": [7.0],
     f"{TINY} method=er buffer=500": [60.0],
     f"{TINY} method=er buffer=2000": [64.0, 66.0],
     f"{TINY} method=er_cba buffer=2000": [67.0],
@@ -49,6 +55,7 @@ def groups(tiny, tmp_path_factory):
                 name: readout_entry([[acc + points]])
                 for points, name in enumerate([*tables._READOUT_STEPS, tables._LINEAR_READOUT], -4)
             }
+            readouts[tables._NEAREST_MEAN] = readout_entry([[2 * acc]])
             if predict := config["eval"]["predict"]:
                 readouts.setdefault(predict, readout_entry([[acc]]))
             folder = results / f"{index}-{seed}"
@@ -76,7 +83,7 @@ def rows(name, groups):
     return [cells(line) for line in lines(name, groups)[2:]]
 
 
-def test_validation_runs_stay_out_of_the_headline(groups):
+def test_validation_runs_and_small_buffers_stay_out_of_the_headline(groups):
     assert rows("headline", groups) == [
         ["`method=der_cba`", "1", "21.00", "26.47", "23.00"],
         ["`experiment=best`", "3", "38.00 ± 2.00", "", "42.00 ± 2.00"],
@@ -110,14 +117,24 @@ def test_each_of_the_papers_tables_has_its_mean_difference_and_gain(groups):
         "and CBA gains +2.0 (3 pairs of runs; 95% interval -0.5 to +4.5) where the paper has +3.1."
     )
     # Tables 10 and 12 give the same run 42.32 and 37.27, and it counts for no other draw.
+    # Table 10 also has our 7.0 on CIFAR-100, against its 10.10.
     assert said["10"].endswith(
-        "In 1 of its 10 rows, our accuracy is on average 5.3 points below the paper's."
+        "In 2 of its 10 rows, our accuracy is on average 4.2 points below the paper's."
     )
     assert said["12"].endswith(
         "In 1 of its 4 rows, our accuracy is on average 0.3 points below the paper's."
     )
-    assert lines("paper_status", groups)[0].startswith("- **7 of the paper's 60 rows have been run")
+    assert lines("paper_status", groups)[0].startswith("- **8 of the paper's 60 rows have been run")
     assert lines("paper_tables", [])[0].endswith("None of its 16 rows has been run.")
+
+
+def test_augmented_reruns_have_their_own_table_which_pairs_obc_with_er_cba(groups):
+    assert [row[:5] for row in rows("mai", groups)] == [["`er`", "10", "1", "11.00", "11.20"]]
+    assert [[*row[:4], row[5]] for row in rows("reruns", groups)] == [
+        ["`er_cba`", "3", "15.00 ± 1.00", "38.00 ± 2.00", ""],
+        ["`obc`", "3", "17.00 ± 2.00", "42.00 ± 4.00", "22.10"],
+        ["`obc` minus `er_cba`", "", "+2.0 (-0.5, +4.5)", "+4.0 (-1.0, +9.0)", ""],
+    ]
 
 
 def test_the_ablation_pairs_cba_with_the_same_training_by_seed(groups):
@@ -153,7 +170,8 @@ def test_the_floor_keeps_its_search_apart_from_its_test_and_from_other_tables(gr
     assert rows("floor", groups) == [["`slda`", "2", "84.00 ± 1.41", "82.00 ± 1.41", "83.0"]]
     assert cells(lines("floor_search", groups)[0])[0] == "`stream.batch_size`"
     assert [row[2] for row in rows("floor_search", groups)] == ["81.00", "82.00"]
-    assert rows("mai", groups) == rows("later_rivals", groups) == []
+    assert [row[0] for row in rows("mai", groups)] == ["`er`"]
+    assert rows("later_rivals", groups) == []
     assert rows("floor", []) == rows("prompts", []) == []
 
 
