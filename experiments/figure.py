@@ -21,7 +21,7 @@ def make(groups: Sequence[Group]) -> Figure:
     by_method = {
         group.settings["method"]: group
         for group in selections.reproduction(groups)
-        if group.settings["data"] == "cifar100" and group.settings["buffer"] == "5000"
+        if selections.benchmark(group) == selections.MAIN_BENCHMARK
     }
     figure = Figure((6.8, 2.1), layout="constrained")
     left, right = figure.subplots(ncols=2, width_ratios=[4, 3])

@@ -10,6 +10,8 @@ from cba_lightning.report.versions import NEWEST
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "experiments/results"
+# The dataset and the buffer of the README's results, on which our recipe was also chosen.
+MAIN_BENCHMARK = ("cifar100", "5000")
 
 
 def load_groups(results: Path) -> list[Group]:
@@ -27,7 +29,7 @@ def reproduction(groups: Sequence[Group]) -> list[Group]:
 
 def best(groups: Sequence[Group]) -> list[Group]:
     """The recipe with the dataset and the buffer that it was chosen on."""
-    return [group for group in _recipes(groups) if benchmark(group) == ("cifar100", "5000")]
+    return [group for group in _recipes(groups) if benchmark(group) == MAIN_BENCHMARK]
 
 
 def sizes(groups: Sequence[Group]) -> list[Group]:
@@ -98,7 +100,7 @@ def headline(groups: Sequence[Group]) -> dict[str, Group]:
     rows = {
         f"method={group.settings['method']}": group
         for group in reproduction(groups)
-        if benchmark(group) == ("cifar100", "5000")
+        if benchmark(group) == MAIN_BENCHMARK
         and group.settings["method"] in ("er", "er_cba", "der", "der_cba")
     }
     if recipes := best(groups):

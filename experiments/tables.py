@@ -14,7 +14,7 @@ import pandas as pd
 from cba_lightning.report.estimates import estimate, paired_gain
 from cba_lightning.report.grouping import Group, arrange, list_devices, settings_of, varying
 from cba_lightning.report.names import DATASETS, Names
-from cba_lightning.report.papers.published import published
+from cba_lightning.report.papers.published import NEAREST_MEAN, published
 from experiments import common, gpu, gpu_table, reference, reproduction, selections
 from experiments.benchmarks import record as benchmarks
 from experiments.markdown import markdown_table
@@ -22,7 +22,6 @@ from experiments.markdown import markdown_table
 PAGES = [selections.ROOT / "README.md", *sorted(selections.ROOT.glob("docs/*.md"))]
 _AS_IN_THE_PAPER = {"method.name": "er", "optimizer.name": "sgd", "augment.padding": "4"}
 _LINEAR_READOUT = "average+blocks+root+mirror+discriminant"
-_NEAREST_MEAN = "unit+nearest_mean"
 # The best published results that we know for the recipe's other sizes. All are second-hand.
 _BEST_PUBLISHED = {
     ("cifar100", "1000"): "39.87, PDFK",
@@ -185,7 +184,7 @@ def _mai(groups: Sequence[Group]) -> str:
     rows = []
     for group in groups:
         row = [_method(group), group.settings["stream.tasks"], str(len(group.runs))]
-        for figure in ("acc", f"readouts/{_NEAREST_MEAN}/acc"):
+        for figure in ("acc", f"readouts/{NEAREST_MEAN}/acc"):
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, _precisions(group)])
     figures = ["ACC", "Published", "By nearest mean", "Published"]
@@ -194,7 +193,7 @@ def _mai(groups: Sequence[Group]) -> str:
 
 def _reruns(groups: Sequence[Group]) -> str:
     """A row for each method, and one for OBC's lead over ER-CBA, paired by seed."""
-    readouts = ("own", _NEAREST_MEAN)
+    readouts = ("own", NEAREST_MEAN)
     chosen = {group.settings["method"]: group for group in groups}
     rows = [
         [

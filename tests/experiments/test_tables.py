@@ -4,6 +4,7 @@ import pytest
 
 from cba_lightning import compose
 from cba_lightning.config.resolve import resolve
+from cba_lightning.report.papers.published import NEAREST_MEAN
 from cba_lightning.runs.result import readout_entry
 from experiments import selections, tables
 from tests.support import train
@@ -55,7 +56,7 @@ def groups(tiny, tmp_path_factory):
                 name: readout_entry([[acc + points]])
                 for points, name in enumerate([*tables._READOUT_STEPS, tables._LINEAR_READOUT], -4)
             }
-            readouts[tables._NEAREST_MEAN] = readout_entry([[2 * acc]])
+            readouts[NEAREST_MEAN] = readout_entry([[2 * acc]])
             if predict := config["eval"]["predict"]:
                 readouts.setdefault(predict, readout_entry([[acc]]))
             folder = results / f"{index}-{seed}"

@@ -73,7 +73,7 @@ _KEYS = {  # The settings that pick a cell of the CBA paper, and their columns.
 }
 # A run may differ from a paper in these, and still stand beside its figures.
 _IRRELEVANT = ("precision", "version", "data.fingerprint", "data.test_share")
-_NEAREST_MEAN = "unit+nearest_mean"
+NEAREST_MEAN = "unit+nearest_mean"
 
 
 def published(group: Group) -> Published:
@@ -124,7 +124,7 @@ def _of_rivals(group: Group) -> Published:
     for name in dict.fromkeys(row["source"] for row in cells):
         if _follows(group, SOURCES[name], free=("buffer", "method.predict")):
             found = {row["prediction"]: float(row["acc"]) for row in cells if row["source"] == name}
-            readouts = {"own": found.get(own), _NEAREST_MEAN: found.get("nearest_mean")}
+            readouts = {"own": found.get(own), NEAREST_MEAN: found.get("nearest_mean")}
             figures = {f"readouts/{readout}/acc": acc for readout, acc in readouts.items()}
             figures["acc"] = readouts.get(settings["eval.predict"].replace("null", "own"))
             return Published({key: acc for key, acc in figures.items() if acc}, SOURCES[name])
