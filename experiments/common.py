@@ -42,7 +42,7 @@ def as_json(groups: Sequence[Group]) -> str:
 
 def table(groups: Sequence[Group]) -> str:
     if not (found := rows(groups)):
-        return "**No row has been run yet,** so a report has no stored rows to show."
+        return ""
     cells = [[row.label(_NAMES), *row.cells(decimals=2)] for row in found]
     notes = [*notes_on(found, _NAMES), f"Run on: {list_devices(selections.common(groups))}."]
     parts = [markdown_table(["Method", *HEADER], cells), " ".join(notes), _image(FIGURE.name)]

@@ -79,6 +79,8 @@ def test_the_table_has_the_runs_with_the_conditions_and_marks_the_recipe(groups)
         "| Joint | 1 | 35.00 | 25.00 | - | 70.0 |",
     ]
     assert lines[8].startswith("We built our recipe, Deep-LAS, on this dataset")
+    assert "Joint sees each image once" in lines[8]
+    assert "SLDA" not in lines[8]
     assert block("common_figure", groups)[-1].endswith("(docs/common.png)")
 
 
@@ -113,14 +115,11 @@ def test_a_report_sets_a_users_run_among_the_published_rows(groups, write, packa
     assert not Path("report/tables/reference.md").exists()
 
 
-def test_without_stored_runs_nothing_is_shown(write, package):
+def test_without_stored_runs_the_docs_show_nothing(package):
     publish.write_common([])
     assert not common.FIGURE.exists()
-    assert [block(name, []) for name in ("common_figure", "sizes", "prompts_224")] == [[""]] * 3
-    (sentence,) = block("common", [])
-    assert "No row has been run" in sentence
-    main([str(write(Path("runs"), {"method=er": [13.0]}))])
-    assert not Path("report/tables/reference.md").exists()
+    for name in ("common", "common_figure", "sizes", "prompts_224"):
+        assert block(name, []) == [""]
 
 
 @pytest.mark.slow

@@ -20,12 +20,12 @@ _NOTE = (
 
 
 def reference_grid(groups: Sequence[Group], names: Names, decimals: int) -> Grid | None:
-    """It is None if no row is stored, or if no group has the common table's conditions."""
-    stored = stored_rows()
+    """It is None if no group has the common table's conditions."""
     # A bound is listed once for each buffer size, and so is told apart by its label.
-    own = {one.row(names): Row.of(one) for one in groups if stored and has_common_conditions(one)}
+    own = {one.row(names): Row.of(one) for one in groups if has_common_conditions(one)}
     if not own:
         return None
+    stored = stored_rows()
     labelled = [*own.items(), *((f"stored: {row.label(names)}", row) for row in stored)]
     labelled.sort(key=lambda pair: pair[1].rank)
     rows = [[Text(label), *map(Text, row.cells(decimals))] for label, row in labelled]

@@ -27,7 +27,9 @@ _CONDITIONS = re.compile(
     r"|backbone\.(?!frozen).+"
 )
 _NO_BUFFER = ("buffer", "0")
-_OTHER_READOUTS = {
+_REMARKS = {
+    "slda": "keeps its backbone frozen, so here it reads the features of a random network",
+    "joint": "sees each image once and replays none, so a method with a buffer can pass it",
     "gdumb": "takes no steps, so its readout averages no weights",
     "ccl_dc": "has two networks, so its readout averages one and reads only their final features",
 }
@@ -108,8 +110,8 @@ def notes_on(rows: Sequence[Row], names: Names) -> Iterator[str]:
         )
     if offline := sorted({names.of_method(row.method) for row in rows if not row.strictly_online}):
         yield f"Not strictly online: {', '.join(offline)}."
-    for method in sorted(methods & _OTHER_READOUTS.keys()):
-        yield f"{names.of_method(method)} {_OTHER_READOUTS[method]}."
+    for method in sorted(methods & _REMARKS.keys()):
+        yield f"{names.of_method(method)} {_REMARKS[method]}."
 
 
 def _text(values: Sequence[float], decimals: int) -> str:
