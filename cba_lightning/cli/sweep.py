@@ -167,10 +167,13 @@ class Sweep:
         with explained(self._overrides, self._composer.config_dir):
             params = as_overrides(hydra.sweeper.get("params") or {}, sweeps=True)
             given = parse_axes(parser, [*params, *overrides_in(hydra), *self._deferred])
+            typed_grids = [f"grids={value}" for value in given.pop("grids", [])]
+            if len(typed_grids) > 1:
+                raise UserError("grids cannot be swept. Give all the grids in one list.")
             jobs = []
             for experiment in given.pop("experiment", ["null"]):
                 chosen = [] if experiment == "null" else [f"experiment={experiment}"]
-                config = self._composer.compose([*hydra.overrides.hydra, *chosen])
+                config = self._composer.compose([*hydra.overrides.hydra, *chosen, *typed_grids])
                 grids: Any = OmegaConf.to_container(config.grids)
                 axes = [parse_axes(parser, as_overrides(grid)) for grid in grids]
                 self._keys_of_grids |= {key_of(key) for grid in axes for key in grid}

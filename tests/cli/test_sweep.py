@@ -61,6 +61,19 @@ def test_a_narrowing_that_leaves_nothing_is_refused():
         jobs("experiment=table10", "data=cifar100", "buffer=50")
 
 
+def test_grids_on_the_command_line_replace_the_experiments():
+    assert jobs("experiment=table7", "grids=[]", "seed=0,1") == [
+        {"experiment": "table7", "seed": seed} for seed in "01"
+    ]
+    assert jobs("grids=[{method:[er,der]},{buffer:5}]") == [
+        {"method": "er"},
+        {"method": "der"},
+        {"buffer": "5"},
+    ]
+    with pytest.raises(UserError, match="grids cannot be swept"):
+        jobs("grids=[],[{buffer:5}]")
+
+
 def test_a_dry_run_says_what_is_done_and_trains_nothing(tiny, capsys):
     train(*tiny, "seed=1")
     Sweep([*tiny, "seed=0,1"], Composer()).show()
