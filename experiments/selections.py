@@ -78,12 +78,8 @@ def mai(groups: Sequence[Group], augmented_reruns: bool) -> list[Group]:
     ]
 
 
-def prompts(groups: Sequence[Group], at_224: bool) -> list[Group]:
-    return [
-        group
-        for group in groups
-        if _is_vit(group, "tiny") and (group.settings["data.size"] == "224") == at_224
-    ]
+def prompts(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if _is_vit(group, "tiny")]
 
 
 def floor(groups: Sequence[Group], validated: bool) -> list[Group]:

@@ -114,15 +114,6 @@ def _sizes(groups: Sequence[Group]) -> str:
     return f"### At other sizes\n\n{text}\n\n{markdown_table(header, rows)}" if rows else ""
 
 
-def _prompts_at_224(groups: Sequence[Group]) -> str:
-    """A whole section, which is empty until there are runs."""
-    chosen = selections.prompts(groups, at_224=True)
-    text = (
-        "These runs have the same network and images, and no buffer. Their grid is `prompts_224`."
-    )
-    return f"### At 224 px\n\n{text}\n\n{_by_buffer(chosen)}" if chosen else ""
-
-
 def _with_own(groups: Sequence[Group]) -> str:
     rows = [
         [
@@ -340,8 +331,7 @@ _TABLES: dict[str, Callable[[Sequence[Group]], str]] = {
     "candidate": lambda groups: _with_own(selections.candidate(groups)),
     "untuned": lambda groups: _with_own(selections.untuned(groups)),
     "gpu": _gpu,
-    "prompts": lambda groups: _by_buffer(selections.prompts(groups, at_224=False)),
-    "prompts_224": _prompts_at_224,
+    "prompts": lambda groups: _by_buffer(selections.prompts(groups)),
     "sizes": _sizes,
     "common": common.table,
     "common_figure": common.for_the_readme,

@@ -118,7 +118,7 @@ def test_a_report_sets_a_users_run_among_the_published_rows(groups, write, packa
 def test_without_stored_runs_the_docs_show_nothing(package):
     publish.write_common([])
     assert not common.FIGURE.exists()
-    for name in ("common", "common_figure", "sizes", "prompts_224"):
+    for name in ("common", "common_figure", "sizes"):
         assert block(name, []) == [""]
 
 
@@ -132,7 +132,7 @@ def test_the_grids_compose_and_the_table_has_every_method_that_trains_from_scrat
     composer = Composer(ROOT / "experiments/grids")
     table, sizes, prompts = (
         [composer.settings([*job, "grids=[]"]) for job in Sweep([choice], composer).expand()]
-        for choice in ("experiment=common_table", "experiment=sizes", "experiment=prompts_224")
+        for choice in ("experiment=common_table", "experiment=sizes", "experiment=prompts")
     )
     methods = {run.method.name + "_cba" * run.cba.enabled for run in table}
     assert methods == {*METHODS} - {*VIT_METHODS, "cosine_slda", "random_slda"}

@@ -23,7 +23,6 @@ ACCURACIES = {
     f"{TINY} method=er buffer=2000": [64.0, 66.0],
     f"{TINY} method=er_cba buffer=2000": [67.0],
     f"{TINY} method=slda": [55.0],
-    f"{TINY} method=slda data.size=224": [70.0],
     f"{BASE} data.validation=0.1": [80.0],
     f"{BASE} data.validation=0.1 stream.batch_size=64": [81.0],
     BASE: [82.0, 84.0],
@@ -176,10 +175,7 @@ def test_the_floor_keeps_its_search_apart_from_its_test_and_from_other_tables(gr
     assert rows("floor", []) == rows("prompts", []) == []
 
 
-def test_the_recipes_other_sizes_and_the_prompts_at_224_px_have_sections_of_their_own(groups):
+def test_the_recipes_other_sizes_have_a_section_of_their_own(groups):
     assert [*map(cells, lines("sizes", groups)[6:])] == [
         ["CIFAR-100, 1,000 slots", "1", "33.00", "29.00", "39.87, PDFK"]
-    ]
-    assert [*map(cells, lines("prompts_224", groups)[6:])] == [
-        ["`slda`", "1", "71.00", "69.00", "70.0"]
     ]

@@ -1,17 +1,12 @@
 # @package _global_
-# The prompt methods and ER's head, small enough for a CPU. It is stored for a subset of CIFAR-100.
+# The prompt methods and two heads on ViT-Tiny. Point data.root to a tenth of CIFAR-100.
 defaults:
   - override /data: cifar100
   - override /protocol: singleprompt
   - override /backbone: vit_tiny
 data:
-  size: 64
+  size: 224
 precision: auto
 seed: 1
 grids:
-  - method: [er, l2p, dualprompt, mvp, singleprompt, flyprompt]
-    buffer: [0, 500]
-  - method: [er, l2p, dualprompt, singleprompt]
-    buffer: 500
-    cba.enabled: true
-  - method: slda
+  - method: [slda, er, singleprompt, flyprompt, mvp, dualprompt, l2p]
