@@ -113,5 +113,5 @@ def _label_points(axes: Axes, points: Sequence[tuple[Row, list[float]]]) -> None
             label.set(position=(x, y), ha="left" if x > 0 else "right")
             if not label.get_window_extent().count_overlaps(taken):
                 break
-        taken.append(label.get_window_extent())
+        taken.append(label.get_window_extent().padded(4, 0))  # A gap keeps two names apart.
         axes.annotate("", position, label.xyann, textcoords="offset points", arrowprops=_LEADER)
