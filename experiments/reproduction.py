@@ -84,7 +84,7 @@ def status(groups: Sequence[Group]) -> str:
     return (
         f"- **{len(rows)} of the paper's {len(published_cells())} rows have been run**, and lie "
         f"{distance:.1f} points [from the paper's accuracy](docs/measured.md#beside-the-paper) on "
-        f"average.\n- **On CIFAR-10**, {_difference(on_cifar10)}{_gain(on_cifar10)}."
+        f"average.\n- **On CIFAR-10 with 500 slots**, {_difference(on_cifar10)}{_gain(on_cifar10)}."
     )
 
 
