@@ -66,7 +66,7 @@ class Plan:
 def plan_run(asked: Settings, dataset: Dataset, callbacks: Sequence[object] = ()) -> Plan:
     """Name the run by everything that decides its result, which includes `callbacks`."""
     with_defaults = _with_defaults_of_the_data(asked, dataset)
-    settings = _without_idle_settings(with_defaults, dataset)
+    settings = without_idle_settings(with_defaults, has_unreadable_files=bool(dataset.unreadable))
     config = settings.stored()
     config["callbacks"] |= {str(n + 1): _described(one) for n, one in enumerate(callbacks)}
     files = named_files(settings)
@@ -121,12 +121,12 @@ def _with_defaults_of_the_data(settings: Settings, dataset: Dataset) -> Settings
     )
 
 
-def _without_idle_settings(settings: Settings, dataset: Dataset) -> Settings:
+def without_idle_settings(settings: Settings, *, has_unreadable_files: bool) -> Settings:
     """Reset each setting that has no effect on this run, so that it does not change the name."""
     stages = {stage for name in settings.eval.readouts for stage in name.split("+")}
     is_joint = traits_of(settings.method).tasks == "joint"
     in_effect = {
-        "data.skip_unreadable": dataset.unreadable,
+        "data.skip_unreadable": has_unreadable_files,
         "eval.readouts_each_task": stages,
         "eval.average_rate": "average" in stages,
         # With a buffer, `rescore` can add the readout that uses these two.

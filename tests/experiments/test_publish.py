@@ -8,6 +8,7 @@ from cba_lightning import load_result
 from cba_lightning.cli.sweep import Sweep
 from cba_lightning.config.compose import Composer
 from cba_lightning.identity.identity import defining_settings
+from cba_lightning.training.plan import without_idle_settings
 from experiments import selections, tables
 from experiments.publish import copy_results
 from tests.support import ROOT, train
@@ -34,22 +35,18 @@ def test_publishing_leaves_a_stored_result_as_its_release_wrote_it(tmp_path):
     assert file.read_bytes() == (stored / file.name).read_bytes()
 
 
-def settings_in_effect(config):
-    settings = defining_settings(config)
-    if not settings["eval.readouts"]:  # A run then resets this setting, which has no effect.
-        del settings["eval.readouts_each_task"]
-    return settings
-
-
 @pytest.mark.slow
 def test_each_stored_result_is_a_job_of_the_grids_as_they_are_now():
     names, composer = ",".join(one.stem for one in GRIDS.glob("experiment/*.yaml")), Composer(GRIDS)
     jobs = Sweep([f"experiment={names}"], composer).expand()
-    listed = [settings_in_effect(composer.settings(job).stored()) for job in jobs]
+    runs = [
+        without_idle_settings(composer.settings(job), has_unreadable_files=False) for job in jobs
+    ]
+    listed = [defining_settings(run.stored()) for run in runs]
     stored = [load_result(folder) for folder in selections.RESULTS.iterdir()]
     assert stored
     for result in stored:
-        assert settings_in_effect(result.config) in listed, result.name
+        assert defining_settings(result.config) in listed, result.name
 
 
 @pytest.mark.slow
