@@ -27,6 +27,10 @@ grids:
     buffer: [200, 100, 50]
     method: [er, er_cba]
     seed: 0
+  - data: cifar10
+    buffer: 100
+    seed: [1, 2]
+    method: [er, er_cba]
   - data: cifar100
     buffer: 200
     method: [er, er_cba]
