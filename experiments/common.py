@@ -103,7 +103,7 @@ def _draw_points(axes: Axes, points: Sequence[tuple[Row, list[float]]]) -> None:
 
 
 def _label_points(axes: Axes, points: Sequence[tuple[Row, list[float]]]) -> None:
-    """Name each point, in a place where the name covers no marker and no other name."""
+    """Name each point, inside the axes and clear of all markers and other names."""
     centres = [axes.transData.transform(_position(*point)) for point in points]
     taken = [Bbox([centre, centre]).padded(2.5) for centre in centres]
     for row, accuracies in points:
@@ -111,7 +111,8 @@ def _label_points(axes: Axes, points: Sequence[tuple[Row, list[float]]]) -> None
         label = axes.annotate(name + "*" * bool(row.variant), position, (0, 0), **_LABEL)
         for x, y in _PLACES:
             label.set(position=(x, y), ha="left" if x > 0 else "right")
-            if not label.get_window_extent().count_overlaps(taken):
+            extent = label.get_window_extent()
+            if all(map(axes.bbox.containsx, extent.intervalx)) and not extent.count_overlaps(taken):
                 break
-        taken.append(label.get_window_extent().padded(4, 0))  # A gap keeps two names apart.
+        taken.append(extent.padded(4, 0))  # A gap keeps two names apart.
         axes.annotate("", position, label.xyann, textcoords="offset points", arrowprops=_LEADER)

@@ -98,6 +98,13 @@ def test_the_figure_has_each_row_at_its_flops_in_both_panels(groups):
     assert shared == {"Deep-LAS": (60, 35), "ER*": (28, 19), "ER": (22, 16), "GDumb": (16, 13)}
 
 
+def test_a_long_name_at_the_figures_edge_is_not_cut_off(write, tmp_path):
+    results = write(tmp_path, {"method=er": [10.0], "method=ccl_dc": [20.0]})
+    for axes in common.make_figure(selections.load_groups(results)).axes:
+        (name,) = (text for text in axes.texts if text.get_text() == "ER+CCL-DC")
+        assert name.get_window_extent().x1 <= axes.bbox.x1
+
+
 def test_a_report_sets_a_users_run_among_the_published_rows(groups, write, package, capsys):
     publish.write_common(groups)
     assert common.FIGURE.exists()
