@@ -95,16 +95,18 @@ def _difference(rows: Sequence[Row]) -> str:
 
 
 def _gain(rows: Sequence[Row]) -> str:
-    """CBA's gain, over all pairs of a run with CBA and its baseline's run with the same seed."""
-    baselines = {row.baseline: row for row in rows if not row.has_cba}
+    """CBA's gain, over all pairs of a run with CBA and its baseline's run with the same seed.
+
+    Runs that share a baseline's run are not independent of each other, so their mean is one pair.
+    """
     with_cba, without, of_paper = [], [], []
-    for row in rows:
-        if row.has_cba and (baseline := baselines.get(row.baseline)):
-            ours, theirs = row.group.values("acc"), baseline.group.values("acc")
-            for seed in ours.index.intersection(theirs.index):
-                with_cba.append(ours[seed])
-                without.append(theirs[seed])
-                of_paper.append(row.paper - baseline.paper)
+    for baseline in (row for row in rows if not row.has_cba):
+        variants = [row for row in rows if row.has_cba and row.baseline == baseline.baseline]
+        for seed, acc in baseline.group.values("acc").items():
+            if paired := [row for row in variants if seed in row.group.values("acc").index]:
+                with_cba.append(fmean(row.group.values("acc")[seed] for row in paired))
+                without.append(acc)
+                of_paper.append(fmean(row.paper for row in paired) - baseline.paper)
     gain = paired_gain(dict(enumerate(with_cba)), dict(enumerate(without)))
     if gain is None:
         return ""

@@ -67,7 +67,7 @@ def _headline(groups: Sequence[Group]) -> str:
 def _reproduction(groups: Sequence[Group]) -> str:
     rows = []
     for group in selections.reproduction(groups):
-        row = [_setting(group), _method(group), str(len(group.runs))]
+        row = [_setting(group), _method(group) + _unusual_draws(group), str(len(group.runs))]
         for figure in ("acc", "fm"):
             row += [_figure(group, figure), _number(published(group).figures.get(figure))]
         rows.append([*row, _mean(_readout(group, "average+discriminant")), list_devices([group])])
@@ -283,6 +283,12 @@ def _gpu(groups: Sequence[Group]) -> str:
 
 def _method(group: Group) -> str:
     return f"`{group.settings['method']}`"
+
+
+def _unusual_draws(group: Group) -> str:
+    """The paper's Table 12 varies the sizes of the inner and the outer draw."""
+    sizes = [*filter(None, map(group.settings.get, ("replay.batch_size", "cba.batch_size")))]
+    return "" if set(sizes) == {"32"} else f", draws of {' + '.join(sizes)}"
 
 
 def _setting(group: Group) -> str:

@@ -28,7 +28,9 @@ ACCURACIES = {
     BASE: [82.0, 84.0],
     "data=cifar100 buffer=5000 method=der_cba": [25.0],
     "data=cifar10 buffer=200 stream.blur=30 method=er": [50.0],
+    "data=cifar10 buffer=200 method=er": [35.0],
     "data=cifar10 buffer=200 method=er_cba": [37.0],
+    "data=cifar10 buffer=200 method=er_cba replay.batch_size=24 cba.batch_size=8": [39.0],
     "data=cifar10 buffer=500 method=er": [41.0, 42.0, 43.0],
     "data=cifar10 buffer=500 method=er_cba": [42.0, 44.0, 46.0],
     "data=tinyimagenet buffer=5000 method=er": [10.0],
@@ -99,6 +101,13 @@ def test_a_run_stands_beside_its_published_cell_and_apart_from_its_readout(group
     assert [*blurry, "1", "50.00", "52.99", "48.00"] in accuracies
 
 
+def test_rows_that_differ_only_in_their_draws_say_so(groups):
+    found = {
+        row[1]: row[4] for row in rows("reproduction", groups) if row[0] == "CIFAR-10, 200 slots"
+    }
+    assert found == {"`er`": "35.11", "`er_cba`": "37.27", "`er_cba`, draws of 24 + 8": "38.12"}
+
+
 def test_a_reproduced_cell_names_each_device_and_precision_once(groups):
     group = selections.reproduction(groups)[0]
     devices = {"device": ["H100", "CPU", "H100"], "precision_used": ["bf16", "fp32", "bf16"]}
@@ -116,15 +125,14 @@ def test_each_of_the_papers_tables_has_its_mean_difference_and_gain(groups):
         "CIFAR-10.** In 2 of its 10 rows, our accuracy is on average 0.9 points below the paper's, "
         "and CBA gains +2.0 (3 pairs of runs; 95% interval -0.5 to +4.5) where the paper has +3.1."
     )
-    # Tables 10 and 12 give the same run 42.32 and 37.27, and it counts for no other draw.
-    # Table 10 also has our 7.0 on CIFAR-100, against its 10.10.
-    assert said["10"].endswith(
-        "In 2 of its 10 rows, our accuracy is on average 4.2 points below the paper's."
-    )
+    # Table 10 has our 35 and 37 against 35.21 and 42.32, and our 7 on CIFAR-100 against 10.10.
+    assert "In 3 of its 10 rows, our accuracy is on average 2.9 points below" in said["10"]
+    # Table 12 has 37.27 for that 37, and 38.12 for our 39. Both gains are over one run of ER.
     assert said["12"].endswith(
-        "In 1 of its 4 rows, our accuracy is on average 0.3 points below the paper's."
+        "In 3 of its 4 rows, our accuracy is on average 0.2 points above the paper's, "
+        "and CBA gains +3.0 (one pair of runs, so no interval) where the paper has +2.6."
     )
-    assert lines("paper_status", groups)[0].startswith("- **8 of the paper's 60 rows have been run")
+    assert lines("paper_status", groups)[0].startswith("- **11 of the paper's 60 rows have been")
     assert lines("paper_tables", [])[0].endswith("None of its 16 rows has been run.")
 
 
