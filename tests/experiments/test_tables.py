@@ -125,14 +125,22 @@ def test_each_of_the_papers_tables_has_its_mean_difference_and_gain(groups):
         "CIFAR-10.** In 2 of its 10 rows, our accuracy is on average 0.9 points below the paper's, "
         "and CBA gains +2.0 (3 pairs of runs; 95% interval -0.5 to +4.5) where the paper has +3.1."
     )
+    # Our 25 against 26.47 has no baseline, so the sentence names no gain.
+    assert said["8"].endswith(
+        "In 1 of its 10 rows, our accuracy is on average 1.5 points below the paper's."
+    )
     # Table 10 has our 35 and 37 against 35.21 and 42.32, and our 7 on CIFAR-100 against 10.10.
-    assert "In 3 of its 10 rows, our accuracy is on average 2.9 points below" in said["10"]
+    assert said["10"].endswith(
+        "In 3 of its 10 rows, our accuracy is on average 2.9 points below the paper's, "
+        "and CBA gains +2.0 (one pair of runs, so no interval) where the paper has +7.1."
+    )
     # Table 12 has 37.27 for that 37, and 38.12 for our 39. Both gains are over one run of ER.
     assert said["12"].endswith(
         "In 3 of its 4 rows, our accuracy is on average 0.2 points above the paper's, "
         "and CBA gains +3.0 (one pair of runs, so no interval) where the paper has +2.6."
     )
-    assert lines("paper_status", groups)[0].startswith("- **11 of the paper's 60 rows have been")
+    status = lines("paper_status", groups)[0]
+    assert status.startswith("- **11 of the paper's 60 rows have been run")
     assert lines("paper_tables", [])[0].endswith("None of its 16 rows has been run.")
 
 
